@@ -1,0 +1,27 @@
+"""Settings that say where a worker runs and how much it holds."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from gaudi_serve.config.base import SettingsGroup
+
+
+class WorkerSettings(SettingsGroup):
+    device: str = "auto"
+    """auto, hpu, cuda, cpu, portable, or a device that another package installed."""
+
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of the weights and the KV cache. auto is bfloat16."""
+
+    max_num_seqs: PositiveInt = 128
+    """The most requests that one worker runs at a time."""
+
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens that one worker computes in a step. Default: the device's own."""
+
+    block_size: PositiveInt | None = None
+    """Tokens in a block of the KV cache. Default: the device's own."""
+
+    kv_cache_memory_bytes: PositiveInt | None = None
+    """The size of each worker's KV cache. Default: what is free, but at most 4 GiB on a CPU."""
