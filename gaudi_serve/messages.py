@@ -39,6 +39,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each one
     prompt_logprobs: int | None = None
     grammar: str | None = None  # in llguidance's format
+    adapter: int | None = None  # an index into the `lora_modules` setting
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -170,6 +171,15 @@ class StepPlan(Struct, frozen=True, tag=True):
 # Worker to scheduler
 
 
+class Progress(Struct, frozen=True):
+    """How far a worker is with its start."""
+
+    stage: str  # "download", "load" or "warm-up"
+    done: int
+    total: int
+    seconds_left: float | None = None
+
+
 class WorkerSpec(Struct, frozen=True):
     """What a warm worker can run."""
 
@@ -181,6 +191,10 @@ class WorkerSpec(Struct, frozen=True):
     max_num_batched_tokens: int
     buckets: Buckets
     static_shapes: bool  # it pays for a bucket's padding, and runs prefill and decode apart
+    # LongRoPE: a request admitted with more tokens than this has other KV at every position. So
+    # the two kinds share no block, and a short one is admitted anew before it computes this
+    # position.
+    long_context_start: int | None = None
 
 
 class SeatToken(Struct, frozen=True, array_like=True):

@@ -12,7 +12,13 @@ class WorkerSettings(SettingsGroup):
     """auto, hpu, cuda, cpu, portable, or a device that another package installed."""
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of the weights and the KV cache. auto is bfloat16."""
+    """The precision of the weights. auto is bfloat16."""
+
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """The precision of the KV cache. auto is `dtype`."""
+
+    tensor_parallel_size: PositiveInt = 1
+    """How many cards share each worker's weights."""
 
     max_num_seqs: PositiveInt = 128
     """The most requests that one worker runs at a time."""
@@ -24,4 +30,4 @@ class WorkerSettings(SettingsGroup):
     """Tokens in a block of the KV cache. Default: the device's own."""
 
     kv_cache_memory_bytes: PositiveInt | None = None
-    """The size of each worker's KV cache. Default: what is free, but at most 4 GiB on a CPU."""
+    """The size of the KV cache on each card. Default: what is free, but at most 4 GiB on a CPU."""

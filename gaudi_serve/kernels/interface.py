@@ -23,14 +23,36 @@ PendingSamples: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Activation = Literal["silu", "gelu_tanh"]
+NO_ADAPTER = -1
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The LoRA adapters of one layer: adapter a adds up[a] @ down[a] to its weight."""
+
+    down: Tensor  # [adapters, rank, inputs]; zeros pad the smaller ranks
+    up: Tensor  # [adapters, outputs, rank], with the adapter's scale folded in
 
 
 @dataclass(frozen=True)
 class LinearWeights:
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor  # [outputs, inputs]; int8 or float8_e4m3fn exactly when there are scales
     bias: Tensor | None = None  # [outputs]
     activation: Activation | None = None
     gated: bool = False  # the result is activation(first half of the outputs) * second half
+    scales: Tensor | None = None  # [outputs, groups]: each multiplies inputs / groups neighbours
+    adapters: LowRank | None = None
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """A token takes the experts with the largest softmax(router @ x), weighted by that value."""
+
+    router: Tensor  # [experts, features]
+    num_chosen: int
+    renormalize: bool  # the chosen experts' weights are divided by their sum
+    ups: Sequence[LinearWeights]  # gated, with no bias or adapter
+    downs: Sequence[LinearWeights]
 
 
 @dataclass(frozen=True)
@@ -45,7 +67,7 @@ class NormWeights:
 class Rotary:
     """Turns feature i of a head with feature i + pairs; features from 2 * pairs on stay put."""
 
-    cos: Tensor  # [positions, pairs], float32
+    cos: Tensor  # [rows, pairs], float32
     sin: Tensor
 
 
@@ -86,6 +108,8 @@ class Batch:
 
     token_ids: NDArray[np.int32]  # [tokens]
     positions: NDArray[np.int32]  # [tokens]
+    rotary_rows: NDArray[np.int32]  # [tokens]: the position, unless the table has two parts
+    adapters: NDArray[np.int32]  # [tokens]: an index into `LowRank`, or NO_ADAPTER
     starts: NDArray[np.int32]  # [sequences + 1]: sequence i has tokens starts[i] to starts[i + 1]
     block_tables: NDArray[np.int32]  # [sequences, blocks]; entries past its last token are junk
     output_tokens: NDArray[np.int32]  # ascending: the tokens whose results will be sampled from
@@ -118,6 +142,8 @@ class Kernels(Protocol):
 
     def linear(self, weights: LinearWeights) -> Operation: ...
 
+    def experts(self, weights: ExpertWeights) -> Operation: ...
+
     def norm(self, weights: NormWeights) -> Operation: ...
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
@@ -127,6 +153,9 @@ class Kernels(Protocol):
     def add(self, residual: Activations, update: Activations, scale: float = 1.0) -> Activations:
         """residual + update * scale. The caller uses neither of the two again."""
 
+    def all_reduce(self, x: Activations) -> Activations:
+        """The sum over the ranks of torch's default process group. The caller drops `x`."""
+
     def region(self, function: Function) -> Function:
         """Mark a function that every layer calls alike, so that one graph can serve them all."""
 
@@ -134,11 +163,14 @@ class Kernels(Protocol):
 @dataclass(frozen=True)
 class DeviceOptions:
     dtype: torch.dtype
+    cache_dtype: torch.dtype  # `dtype`, or float8_e4m3fn: unscaled, and saturating
     block_size: int
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     fingerprint: str  # of the model and its settings, for caches of compiled graphs
+    rank: int = 0
+    num_ranks: int = 1
 
 
 class DeviceCounters(NamedTuple):
@@ -150,6 +182,7 @@ class Device(Protocol):
     static_shapes: ClassVar[bool]
     """Whether batches are padded to a `Shape`. If not, prefill and decode share one batch."""
 
+    collective_backend: ClassVar[str]  # torch.distributed's name for it
     default_block_size: ClassVar[int]
     default_max_num_batched_tokens: ClassVar[int]
     default_max_cache_bytes: ClassVar[int | None]

@@ -1,0 +1,3 @@
+from gaudi_serve.cli import main
+
+main()
