@@ -222,5 +222,6 @@ class StepResult(Struct, frozen=True, omit_defaults=True, tag=True):
     tokens: list[SeatToken]
     scores: list[SeatScores] = []
     failures: list[SeatFailure] = []
+    deferred: list[int] = []  # seats to preempt, since their grammar is still being compiled
     num_compiles: int = 0  # during this step; after warm-up, any is a bug
     num_cpu_fallbacks: int = 0

@@ -182,6 +182,9 @@ class Device(Protocol):
     static_shapes: ClassVar[bool]
     """Whether batches are padded to a `Shape`. If not, prefill and decode share one batch."""
 
+    compiles_shapes: ClassVar[bool]
+    """Whether each new `Shape` costs a compile, so that warm-up must run them all."""
+
     collective_backend: ClassVar[str]  # torch.distributed's name for it
     default_block_size: ClassVar[int]
     default_max_num_batched_tokens: ClassVar[int]
@@ -201,7 +204,7 @@ class Device(Protocol):
         """Start to sample from the last forward pass, one row for each of its `output_tokens`."""
 
     def fetch(self, pending: Sequence[PendingSamples]) -> list[Samples]:
-        """Wait for the device: the one synchronisation of a step."""
+        """Wait for the device: the one synchronisation of a step, even with nothing pending."""
 
     def spare_memory_bytes(self) -> int:
         """The memory that a cache may take, leaving room for the largest pass run so far."""

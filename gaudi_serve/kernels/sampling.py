@@ -41,12 +41,17 @@ def noise_keys(seeds: NDArray[np.uint32], positions: NDArray[np.uint32]) -> NDAr
 
 
 class LogitEdits(NamedTuple):
-    """logit = (logit / penalty if logit > 0 else logit * penalty) + offset, once for each pair."""
+    """At most one for each row and token, in vLLM's order:
+
+    logit += bias
+    logit = (logit / penalty if logit > 0 else logit * penalty) + offset
+    """
 
     rows: NDArray[np.int32]  # [edits], ascending
     token_ids: NDArray[np.int32]
+    biases: NDArray[np.float32]  # -inf forbids the token
     penalties: NDArray[np.float32]
-    offsets: NDArray[np.float32]  # -inf forbids the token
+    offsets: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
