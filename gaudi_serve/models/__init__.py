@@ -1,0 +1,1 @@
+"""The decoder, and the way from a published checkpoint to its weights."""
