@@ -64,6 +64,7 @@ class Request(Struct, frozen=True, omit_defaults=True, tag=True):
     account: str = ""  # stands for the API key, and does not reveal it
     user: str = ""
     priority: int = 0  # lower goes first, within one tenant
+    was_queued: bool = False  # a scheduler took it before, so none may refuse it as overload
 
 
 class Abort(Struct, frozen=True, tag=True):
