@@ -1,0 +1,48 @@
+"""What to send: how many requests, how long, and how many at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+from gaudi_serve.bench.prose import prose
+
+
+class Lengths(NamedTuple):
+    num_prompt_tokens: int
+    num_output_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    num_clients: int
+    requests: Sequence[Lengths]
+    num_shared_tokens: int = 0  # every prompt starts with these, before its own
+    rate: float | None = None  # Poisson arrivals a second; None is a closed loop
+
+    def prompts(self, random: Random) -> list[str]:
+        shared = prose(self.num_shared_tokens, random)
+        return [shared + prose(lengths.num_prompt_tokens, random) for lengths in self.requests]
+
+
+def _mixed_lengths(count: int) -> list[Lengths]:
+    random = Random(0)  # the same for every server
+
+    def log_normal(median: int, low: int, high: int) -> int:
+        return min(max(round(random.lognormvariate(math.log(median), 0.8)), low), high)
+
+    return [Lengths(log_normal(200, 16, 1024), log_normal(64, 8, 256)) for _ in range(count)]
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", 1, [Lengths(128, 128)] * 3),
+        Workload("batch", 32, [Lengths(128, 128)] * 64),
+        Workload("mixed", 16, _mixed_lengths(48)),
+        Workload("long", 4, [Lengths(1536, 32)] * 8),
+        Workload("shared", 16, [Lengths(32, 64)] * 48, num_shared_tokens=1024),
+    )
+}
