@@ -2,6 +2,18 @@
 
 from dataclasses import dataclass
 
+from gaudi_serve.errors import StartupError
+from gaudi_serve.kernels.interface import Activation
+
+# By transformers' names for them.
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
 
 @dataclass(frozen=True)
 class Names:
@@ -51,7 +63,7 @@ class Architecture:
     num_kv_heads: int
     head_size: int
     norm_eps: float
-    activation: str  # by transformers' name
+    activation: str  # a key of ACTIVATIONS
     tied_head: bool
 
     names: Names = Names()
@@ -72,3 +84,46 @@ class Architecture:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            choices = ", ".join(ACTIVATIONS)
+            raise StartupError(f"activation {self.activation!r} is not one of {choices}")
+        for field, value in vars(self).items():
+            if field.startswith("num_") or field.endswith("_size"):
+                _require(value > 0, f"{field} is {value}")
+        heads = f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads"
+        _require(self.num_heads % self.num_kv_heads == 0, heads)
+        for window in self.windows or ():
+            _require(window is None or window > 0, f"sliding_window is {window}")
+        if experts := self.experts:
+            chosen = f"each token takes {experts.num_chosen} of {experts.count} experts"
+            _require(0 < experts.num_chosen <= experts.count, chosen)
+
+    def check_parallel_size(self, num_ranks: int) -> None:
+        """Ranks must divide the heads, and either divide the KV heads or share them evenly."""
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        sizes = [
+            size
+            for size in range(1, heads + 1)
+            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+        ]
+        if num_ranks not in sizes:
+            raise StartupError(
+                f"tensor_parallel_size {num_ranks} does not divide the model's {heads} attention "
+                f"heads and {kv_heads} KV heads: choose one of {', '.join(map(str, sizes))}"
+            )
+
+    def layer_prefix(self, layer: int) -> str:
+        return f"{self.names.root}{self.names.layers}.{layer}."
+
+    def projections(self, layer: int) -> list[str]:
+        """The layer's linear modules, apart from any experts."""
+        names = self.names
+        mlp = () if self.experts and layer in self.experts.layers else (*names.up, names.down)
+        return [self.layer_prefix(layer) + n for n in (*names.qkv, names.attention_output, *mlp)]
+
+
+def _require(is_sound: bool, otherwise: str) -> None:
+    if not is_sound:
+        raise StartupError(f"the model's config is impossible: {otherwise}")

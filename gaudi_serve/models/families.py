@@ -1,5 +1,6 @@
 """The supported families: each is a function that says how it differs from Llama."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -155,6 +156,34 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
         qwen3_moe,
     )
 }
+
+# Any family's config may carry these, and each would make it another computation.
+REFUSED_FIELDS = (
+    "add_cross_attention",
+    "per_layer_config",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+)
+
+
+def check_supported(fields: dict[str, Any]) -> None:
+    """Judge config.json before transformers sees it."""
+    family, classes = fields.get("model_type"), fields.get("architectures") or []
+    if family not in FAMILIES:
+        raise StartupError(
+            f"the architecture {' '.join([*classes, f'(model_type {family!r})'])} is not "
+            f"supported, and a repository's code is never run. These work: {', '.join(FAMILIES)}"
+        )
+    # A class of the repository's own may keep its parent's model_type, and compute otherwise.
+    stem = family.replace("_", "")
+    for name in classes:
+        if not re.fullmatch(f"{stem}(ForCausalLM|LMHeadModel)", name, re.IGNORECASE):
+            raise StartupError(f"{name} is not supported: only {family}'s causal language model is")
+    for field in REFUSED_FIELDS:
+        if fields.get(field):
+            raise StartupError(f"the config sets {field}, and only models without it are supported")
+    if fields.get("is_causal") is False:
+        raise StartupError("the config turns is_causal off, and only causal models are supported")
 
 
 def _plain(config: Config, activation_field: str = "hidden_act") -> Architecture:

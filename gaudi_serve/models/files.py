@@ -1,57 +1,72 @@
 """The files of a model or an adapter, in a folder or on the Hugging Face Hub."""
 
+import hashlib
 import json
-from collections.abc import Callable
+import logging
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
 from gaudi_serve.errors import StartupError
+from gaudi_serve.models import hub
 
-OnBytes = Callable[[int, int], None]  # how many have arrived, out of how many
+logger = logging.getLogger(__name__)
+
+NUM_SAMPLES = 64
+SAMPLE_BYTES = 4096
 
 
 class Files:
-    """A Hub repository is held at one commit, and a file that is cached costs no request."""
+    """A repository is held at the commit of its config, so that its files belong together."""
 
     def __init__(self, source: str, revision: str | None, config_name: str) -> None:
         self.source = source
         self.folder = Path(source).expanduser()
         self.commit: str | None = None
+        self._unreachable: hub.HubUnreachableError | None = None
         if self.folder.is_dir():
             if revision:
                 raise StartupError(f"{source} is a folder, so it has no revision {revision!r}")
-            config = self.find(config_name)
-        elif config := self._fetch(config_name, revision, required=True):
+        elif config := hub.fetch(source, revision, config_name, None):
             self.folder, self.commit = config.parent, config.parent.name
-        if config is None:
-            raise StartupError(f"{source} has no {config_name}")
-        self.config = read_json(config)
+        else:
+            raise StartupError(f"{source} is neither a folder nor a repository with {config_name}")
+        self.config = read_json(self.require(config_name))
 
-    def find(self, name: str, on_bytes: OnBytes | None = None) -> Path | None:
+    def find(self, name: str, on_bytes: hub.OnBytes | None = None) -> Path | None:
         """The file's place on this machine, after a download if need be."""
-        if self.commit:
-            return self._fetch(name, self.commit, on_bytes=on_bytes)
         path = self.folder / name
+        if self.commit and not path.is_file() and not self._unreachable:
+            try:
+                if hub.fetch(self.source, self.commit, name, on_bytes) is None:
+                    hub.record_absence(self.folder, name)
+            except hub.HubUnreachableError as error:
+                # `hf download` records no absences, and what it cached must work offline.
+                self._unreachable = error
+                logger.warning("Using only the cached files, since %s", error)
         return path if path.is_file() else None
 
-    def _fetch(
-        self, name: str, revision: str | None, required: bool = False, on_bytes: Any = None
-    ) -> Path | None:
-        source = self.source
-        try:
-            if cached := try_to_load_from_cache(source, name, revision=revision):
-                return Path(cached) if isinstance(cached, str) else None  # or known to be absent
-            return Path(hf_hub_download(source, name, revision=revision))
-        except errors.LocalEntryNotFoundError:
-            if not required:
-                return None
-            raise StartupError(f"{source} is not cached, and the Hub cannot be reached") from None
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HFValidationError, errors.HfHubHTTPError) as error:
-            raise StartupError(f"{source} is no folder, and the Hub says: {error}") from None
+    def require(self, name: str, on_bytes: hub.OnBytes | None = None) -> Path:
+        if path := self.find(name, on_bytes):
+            return path
+        raise self.lacks(name)
+
+    def lacks(self, what: str, advice: str = "") -> StartupError:
+        if self._unreachable:
+            return StartupError(f"{self.source} has no cached {what}, and the Hub is out of reach")
+        return StartupError(f"{self.source} has no {what}{advice}")
+
+    def identity(self) -> str:
+        """The same on every node. A folder's weights are sampled, since they may be very large."""
+        if self.commit:
+            return self.commit
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        for path in sorted(filter(Path.is_file, self.folder.glob("*.safetensors"))):
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for offset in range(0, size, max(SAMPLE_BYTES, size // NUM_SAMPLES)):
+                    file.seek(offset)
+                    digest.update(file.read(SAMPLE_BYTES))
+        return digest.hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Positions:
         self._fraction = self._rope.get("partial_rotary_factor", 1.0)
         if self._fraction != 1 and not architecture.partial_rotary:
             raise StartupError(f"{config.model_type} takes no partial_rotary_factor but 1")
+        self.rotary(1)  # malformed parameters fail now, before any download
 
     @property
     def limit(self) -> int:

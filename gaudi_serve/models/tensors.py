@@ -1,8 +1,10 @@
-"""Reads parts of tensors from safetensors files."""
+"""The tensors in a checkpoint's safetensors files."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,50 +18,149 @@ OnProgress = Callable[[Progress], None]
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+NO_PICKLES = ". Pickled weights are never loaded, since they can run code: save them as safetensors"
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_MAPPED_BYTES = 32 << 20
+STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+
+class Part(NamedTuple):
+    """The piece of a projection's matrix that one rank computes with."""
+
+    module: str
+    shape: tuple[int, int]  # of the whole: [outputs, inputs]
+    rows: slice = slice(None)
+    columns: slice = slice(None)
+
+
+class _Place(NamedTuple):
+    path: Path
+    key: str
+    expert: int | None = None  # its index, in a tensor that stacks a layer's experts
 
 
 class Tensors:
-    """A file is mapped for one read at a time, so that its pages do not pile up in the process."""
+    """Gives views of mapped files, so that only the part which a caller copies is ever read."""
 
-    def __init__(self, source: str, paths: dict[str, Path]) -> None:
+    def __init__(self, source: str, places: dict[str, _Place]) -> None:
         self.source = source
-        self._paths = paths
+        self._places = places
+        self._mapped: dict[Path, Any] = {}
+        self._mapped_bytes = 0
 
     @classmethod
     def in_file(cls, path: Path, source: str) -> "Tensors":
-        with _open(path) as file:
-            return cls(source, dict.fromkeys(file.keys(), path))
+        return cls(source, _places_in(path))
 
     @classmethod
     def of_model(cls, files: Files, on_progress: OnProgress) -> "Tensors":
-        if path := files.find(WEIGHTS):
-            return cls.in_file(path, files.source)
+        """Download the weights. Files that the index does not name are left alone."""
         index = files.find(INDEX)
-        if index is None:
-            raise StartupError(f"{files.source} has neither {WEIGHTS} nor {INDEX}")
-        shard_names = read_json(index)["weight_map"]
-        shards = {name: files.find(name) for name in set(shard_names.values())}
-        return cls(files.source, {name: shards[shard] for name, shard in shard_names.items()})
+        shard_of = _read_index(index) if index else {}
+        shards = sorted(set(shard_of.values()))
+        paths = _download(files, shards, on_progress)
+        if shards and len(paths) == len(shards):
+            places = {}
+            for shard, path in zip(shards, paths, strict=True):
+                places |= {
+                    n: p for n, p in _places_in(path).items() if shard_of.get(p.key) == shard
+                }
+            return cls(files.source, places)
+        # Saving one file over a sharded checkpoint leaves its index behind.
+        if single := _download(files, [WEIGHTS], on_progress):
+            return cls.in_file(single[0], files.source)
+        if shards:
+            raise files.lacks(shards[len(paths)], f", which {INDEX} names")
+        raise files.lacks(f"{WEIGHTS} or {INDEX}", NO_PICKLES)
+
+    def restore_root(self, root: str, head: str) -> None:
+        """A base model was saved without the prefix that it has inside a language model."""
+        if not any(name.startswith(root) for name in self._places):
+            self._places = {
+                name if name.startswith(head) else root + name: place
+                for name, place in self._places.items()
+            }
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._places
 
-    def names(self) -> Iterable[str]:
-        return self._paths.keys()
+    @property
+    def names(self) -> Collection[str]:
+        return self._places.keys()
 
-    def read(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
-        """A copy of that part of the tensor, which must have this shape."""
-        if name not in self._paths:
-            raise StartupError(f"{self.source} lacks the tensor {name}")
-        with _open(self._paths[name]) as file:
-            stored = file.get_tensor(name)
-            if stored.shape != shape:
-                raise StartupError(f"{name} has shape {list(stored.shape)}, not {list(shape)}")
-            return stored[part].clone(memory_format=torch.contiguous_format)
+    def view(
+        self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[torch.dtype] = FLOATS
+    ) -> Tensor:
+        """A tensor that must have this shape and one of these types. Copy what is to be kept."""
+        if name not in self._places:
+            raise StartupError(f"{self.source} lacks the tensor {name}, which its config calls for")
+        tensor = self._map(self._places[name])
+        if shape is not None and tensor.shape != shape:
+            raise StartupError(
+                f"{name} in {self.source} has shape {list(tensor.shape)}, "
+                f"but the config calls for {list(shape)}"
+            )
+        if tensor.dtype not in dtypes:
+            raise StartupError(
+                f"{name} in {self.source} is {tensor.dtype}, "
+                f"but the config calls for one of {', '.join(map(str, dtypes))}"
+            )
+        return tensor
+
+    def _map(self, place: _Place) -> Tensor:
+        # The pages that were read count as this process's memory until their file is unmapped.
+        if self._mapped_bytes > MAX_MAPPED_BYTES:
+            self._mapped, self._mapped_bytes = {}, 0
+        if place.path not in self._mapped:
+            self._mapped[place.path] = _open(place.path)
+        tensor = self._mapped[place.path].get_tensor(place.key)
+        if place.expert is not None:
+            tensor = tensor[place.expert]
+        self._mapped_bytes += tensor.nbytes
+        return tensor
 
 
 def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except (OSError, SafetensorError) as error:
-        raise StartupError(f"{path} is truncated or damaged: {error}") from None
+        raise StartupError(f"{path} is truncated or damaged ({error}): fetch it again") from None
+
+
+def _places_in(path: Path) -> dict[str, _Place]:
+    file = _open(path)
+    places = {}
+    for key in file.keys():  # noqa: SIM118
+        if match := STACKED_EXPERTS.fullmatch(key):
+            for expert in range(file.get_slice(key).get_shape()[0]):
+                places[f"{match[1]}.{expert}.{match[2]}.weight"] = _Place(path, key, expert)
+        else:
+            places[key] = _Place(path, key)
+    return places
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shard_of = read_json(path).get("weight_map")
+    if not isinstance(shard_of, dict) or not shard_of:
+        raise StartupError(f"{path} has no weight_map")
+    for shard in map(str, shard_of.values()):
+        if Path(shard).name != shard or not shard.endswith(".safetensors"):
+            raise StartupError(f"{path} names {shard!r}, which is no safetensors file beside it")
+    return shard_of
+
+
+def _download(files: Files, names: list[str], on_progress: OnProgress) -> list[Path]:
+    """The files' paths, up to the first that is missing."""
+
+    def report(earlier: int, num_left: int, done: int, size: int) -> None:
+        # Shards are of about one size, so the current one stands for those to come.
+        on_progress(Progress("download", earlier + done, earlier + num_left * size))
+
+    paths: list[Path] = []
+    for name in names:
+        earlier = sum(path.stat().st_size for path in paths)
+        path = files.find(name, partial(report, earlier, len(names) - len(paths)))
+        if path is None:
+            break
+        paths.append(path)
+    return paths
