@@ -1,0 +1,87 @@
+"""A private Ray cluster, which talks to nothing but this machine's loopback."""
+
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+_OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes: no token passes through it
+
+# Idle Ray processes take their CPU time from the model.
+_QUIET = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "raylet_report_resources_period_milliseconds": 1000,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+}
+
+
+def offline_environment(folder: Path) -> dict[str, str]:
+    """What keeps a Ray head from reporting usage and from asking cloud metadata who it is."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")  # Ray asks only if HOME has none
+    return {
+        "HOME": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    }
+
+
+def confine_ray() -> None:
+    """Set what Ray reads when it is imported. Call this first."""
+    assert "ray" not in sys.modules, "Ray was imported before it could be confined"
+    for inherited in "RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH":
+        os.environ.pop(inherited, None)
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # the node's address is loopback, on Linux too
+        # Every replica opens a gRPC port on all interfaces, which only a token guards.
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_DISABLE_WORKER_LOG_PREFIX="1",
+        RAY_DEDUP_LOGS="0",
+        RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS="1",
+        RAY_SERVE_LOG_TO_STDERR="0",
+    )
+
+
+@contextmanager
+def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[None]:
+    """Start Ray, after `confine_ray`, and connect. Its processes never outlive this one."""
+    import ray
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    from gaudi_serve.actors.resources import as_options
+
+    assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER, "call confine_ray first"
+
+    # `ray.init` would also start an autoscaler and a dashboard, and wait a second for them.
+    class Head(Node):
+        def start_api_server(self, **_: object) -> None:
+            self._webui_url = ""
+
+    with tempfile.TemporaryDirectory(prefix="gaudi-serve-", ignore_cleanup_errors=True) as folder:
+        parameters = RayParams(
+            # Ray starts a process for each CPU ahead of need, and these import Serve meanwhile.
+            **as_options(resources | {"CPU": max(num_processes, resources.get("CPU", 0))}),
+            _system_config=_QUIET | {"preload_python_modules": ["ray.serve"]},
+            object_store_memory=_OBJECT_STORE_BYTES,
+            no_monitor=True,
+            dashboard_agent_listen_port=0,
+            temp_dir=folder,
+            plasma_store_socket_name=f"{folder}/store",  # a socket's path must be short
+            raylet_socket_name=f"{folder}/raylet",
+            # Replicas get the user's own home, with its model cache and token.
+            env_vars={"HOME": str(Path.home())},
+        )
+        with mock.patch.dict(os.environ, offline_environment(Path(folder))):
+            head = Head(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        try:
+            ray.init(address=head.address, logging_level="error")
+            yield
+        finally:
+            ray.shutdown()
+            head.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
