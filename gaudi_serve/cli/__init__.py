@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
+from gaudi_serve.cli.serve import serve
 from gaudi_serve.errors import InvalidRequestError, StartupError
 from gaudi_serve.kernels.registry import DeviceError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
 
 
 def _print_version(asked: bool) -> None:
