@@ -82,6 +82,7 @@ class AttentionSpec:
     key_norm: NormWeights | None = None
     window: int | None = None  # a token sees this many positions, its own included
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    large_scores: bool = False  # as when keys have a bias: bfloat16 would round them too coarsely
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class Kernels(Protocol):
         """The sum over the ranks of torch's default process group. The caller drops `x`."""
 
     def region(self, function: Function) -> Function:
-        """Mark a function that every layer calls alike, so that one graph can serve them all."""
+        """Mark a part of the pass as one graph, which every layer that calls it alike shares."""
 
 
 @dataclass(frozen=True)

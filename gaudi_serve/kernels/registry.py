@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from gaudi_serve.kernels.interface import Device
@@ -15,6 +15,14 @@ class DeviceError(Exception):
     """A device cannot run here, or not with these options. The message gives the cure."""
 
 
+class Finding(NamedTuple):
+    """A line of `gaudi-serve doctor`."""
+
+    name: str
+    value: str
+    problem: str | None = None  # the cause and the cure
+
+
 @dataclass(frozen=True)
 class DevicePlugin:
     """What an entry point names. Its module is imported before torch, and must not import it."""
@@ -24,6 +32,7 @@ class DevicePlugin:
     rank: int | None = None  # `auto` takes the lowest that is present, and never None
     ray_resource: str | None = None  # a worker asks Ray for one of these
     prepare: Callable[[], None] = lambda: None  # sets the environment, before torch is imported
+    examine: Callable[[], list[Finding]] = list  # without opening a card
 
 
 def find_device(name: str) -> tuple[str, DevicePlugin]:

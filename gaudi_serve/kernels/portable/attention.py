@@ -1,8 +1,8 @@
 """Attention over a paged cache, in dense operations of static shape.
 
 Sequences share matrix products here, where a weight of 0 would not stop a NaN. So a token that
-has overflowed enters as zeros, which keeps the cache clean too, and leaves as NaN along with the
-rest of its chunk. That NaN stays in those rows until the sampler finds it.
+has overflowed enters as zeros, which keeps the cache clean too, and leaves as infinity along with
+the rest of its chunk. Those rows then stay non-finite until the sampler finds them.
 """
 
 import torch
@@ -10,10 +10,9 @@ from torch import Tensor
 
 from gaudi_serve.kernels.interface import AttentionSpec, Rotary
 from gaudi_serve.kernels.portable.backend import Backend
-from gaudi_serve.kernels.portable.layers import Norm, soft_cap
+from gaudi_serve.kernels.portable.layers import Norm, soft_cap, zero_overflowed
 from gaudi_serve.kernels.portable.padding import Blocks, PaddedBatch, Tokens
 
-OVERFLOW = 1e15  # below it, no product of a query and a key can leave float32's range
 HIDDEN = -1e38  # a masked score; finite, since a whole block may be masked
 
 
@@ -56,8 +55,8 @@ class PagedAttention:
 
     def __call__(self, qkv: Tensor, inputs: PaddedBatch) -> Tensor:
         tokens, blocks, is_decode = inputs
-        is_sound = (qkv.abs() < OVERFLOW).all(-1, keepdim=True)
-        q, k, v = self._split_heads(torch.where(is_sound, qkv, 0), inputs)
+        qkv, is_sound = zero_overflowed(qkv)
+        q, k, v = self._split_heads(qkv, inputs)
         k = self.keys.write(tokens.slots, k)
         v = self.values.write(tokens.slots, v)
         if is_decode:
@@ -65,7 +64,7 @@ class PagedAttention:
         else:
             result = self._prefill(q, k, v, tokens, blocks)
             is_sound = ~(_own_past(tokens) & ~is_sound.T).any(-1, keepdim=True)
-        return torch.where(is_sound, result.flatten(1), torch.nan)
+        return torch.where(is_sound, result.flatten(1), torch.inf)  # Gaudi cannot compile a NaN
 
     def _split_heads(self, qkv: Tensor, inputs: PaddedBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [tokens, heads, features]."""
@@ -103,7 +102,7 @@ class PagedAttention:
 
         q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
         if self.spec.softcap is None:
-            result = self.backend.attend(q[None], k[None], v[None], visible, self.spec.scale)[0]
+            result = self.backend.attend(q[None], k[None], v[None], visible, self.spec)[0]
         else:  # no fused attention caps its scores
             scores = self._scores(q.unflatten(0, (k.shape[0], -1)), k[:, None], visible)
             result = (scores.softmax(-1).to(v.dtype) @ v[:, None]).flatten(0, 1)
@@ -134,6 +133,8 @@ class PagedAttention:
         return owns.to(v.dtype) @ by_block.flatten(1)
 
     def _scores(self, q: Tensor, k: Tensor, visible: Tensor) -> Tensor:
+        if self.spec.large_scores:
+            q, k = q.float(), k.float()
         scores = (q @ k.transpose(-1, -2)).float() * self.spec.scale
         return torch.where(visible, soft_cap(scores, self.spec.softcap), HIDDEN)
 

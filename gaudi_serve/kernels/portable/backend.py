@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gaudi_serve.kernels.interface import DeviceOptions, Function
+from gaudi_serve.kernels.interface import AttentionSpec, DeviceOptions, Function
 
 
 class Backend:
@@ -23,6 +23,10 @@ class Backend:
 
     def synchronize(self) -> None:
         """Wait for all the work that has been started."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        torch.distributed.all_reduce(x)
+        return x
 
     def place(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Move a weight to the device, by default in the model's precision."""
@@ -50,13 +54,16 @@ class Backend:
         return x.to(self.options.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+        """The weight is float32."""
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """x is [tokens, heads, 2 * pairs]; cos and sin are float32 [tokens, 1, pairs]."""
         first, second = x.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, spec: AttentionSpec
+    ) -> Tensor:
         """q, k and v are [1, heads, tokens, features]; visible is [queries, keys]."""
-        return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)

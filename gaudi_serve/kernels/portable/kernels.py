@@ -69,9 +69,7 @@ class PortableKernels:
         return residual.add(update, alpha=scale)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if self.backend.options.num_ranks > 1:
-            torch.distributed.all_reduce(x)
-        return x
+        return self.backend.all_reduce(x) if self.backend.options.num_ranks > 1 else x
 
     def region(self, function: Function) -> Function:
         return self.backend.compile(function)

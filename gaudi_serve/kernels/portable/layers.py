@@ -18,6 +18,14 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 Product = Callable[[Tensor], Tensor]  # x @ weight.T + bias
 
+OVERFLOW = 1e15  # below it, no product of two rows can leave float32's range
+
+
+def zero_overflowed(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x with zeros in each row that has overflowed, and [tokens, 1]: whether a row has not."""
+    is_sound = (x.abs() < OVERFLOW).all(-1, keepdim=True)
+    return torch.where(is_sound, x, 0), is_sound
+
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
@@ -41,15 +49,16 @@ class Embedding:
 class Norm:
     def __init__(self, backend: Backend, weights: NormWeights) -> None:
         self.backend = backend
-        self.weight = backend.place(weights.weight)
+        self.weight = backend.place(weights.weight, torch.float32)
         self.bias = None if weights.bias is None else backend.place(weights.bias)
         self.eps = weights.eps
         self.centered = weights.centered
 
     def __call__(self, x: Tensor, inputs: PaddedBatch) -> Tensor:
         if self.centered:
-            return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-        x = self.backend.rms_norm(x, self.weight, self.eps)
+            x = F.layer_norm(x.float(), self.weight.shape, self.weight, eps=self.eps).to(x.dtype)
+        else:
+            x = self.backend.rms_norm(x, self.weight, self.eps)
         return x if self.bias is None else x + self.bias
 
 
@@ -65,11 +74,13 @@ class WideProduct:
             self.scales = backend.place(weights.scales[..., None], torch.float32)
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if self.scales is not None:
-            groups = weight.float().unflatten(1, (self.scales.shape[1], -1))
-            weight = (groups * self.scales).flatten(1).to(x.dtype)
-        return F.linear(x, weight, self.bias)
+        return F.linear(x, self.widen(x.dtype), self.bias)
+
+    def widen(self, dtype: torch.dtype) -> Tensor:
+        if self.scales is None:
+            return self.weight
+        groups = self.weight.to(dtype).unflatten(1, (self.scales.shape[1], -1))
+        return (groups * self.scales).flatten(1).to(dtype)
 
 
 class Adapters:
