@@ -1,10 +1,13 @@
 """Tiny random checkpoints, built and saved by transformers."""
 
 import copy
+import json
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -87,7 +90,9 @@ def build_tokenizer():
 
 def load_reference(model, dtype=torch.float32):
     """transformers' own model, from a folder or by its name on the Hub."""
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 @torch.inference_mode()
@@ -102,3 +107,38 @@ def reference_greedy(reference, prompt, num_tokens):
     for _ in range(num_tokens):
         token_ids.append(int(reference_logits(reference, token_ids)[-1].argmax()))
     return token_ids[len(prompt) :]
+
+
+def edit_json(path, **fields):
+    """Set fields of a JSON file. The value ... removes one."""
+    content = json.loads(path.read_text()) | fields
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+@contextmanager
+def edited_tensors(path):
+    """Yields the file's tensors as a dict, and saves what becomes of it."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file({name: t.contiguous() for name, t in tensors.items()}, path, {"format": "pt"})
+
+
+def save_adapter(folder, base, *, seed=0, **config) -> Path:
+    """Save a random LoRA adapter for the checkpoint `base`. `config` goes to PEFT's LoraConfig."""
+    from peft import LoraConfig, get_peft_model
+
+    fields = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | config
+    model = get_peft_model(load_reference(base), LoraConfig(task_type="CAUSAL_LM", **fields))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.data = 0.4 * noise / parameter.shape[-1] ** 0.5
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def load_adapted_reference(base, adapter):
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(load_reference(base), adapter)
