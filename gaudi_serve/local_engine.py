@@ -1,0 +1,116 @@
+"""The engine in one process: the scheduler on its caller's thread, the executor on another."""
+
+import asyncio
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from gaudi_serve.config import EngineSettings
+from gaudi_serve.executor import open_executor
+from gaudi_serve.frontend.engine import Listener
+from gaudi_serve.messages import Event, Failed, FinishReason, PromptRead, StepResult, Token
+from gaudi_serve.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from gaudi_serve.executor.executor import Executor
+    from gaudi_serve.frontend.frontend import Frontend
+
+_WORKER = "local"
+
+
+class LocalEngine:
+    """An `Engine` that advances when `step` is called.
+
+    Steps run on their own thread, so that text is handled while the next one computes, and so that
+    Ctrl-C never lands inside one.
+    """
+
+    def __init__(self, executor: "Executor", scheduler: Scheduler | None = None) -> None:
+        self._executor = executor
+        self._scheduler = scheduler or Scheduler()
+        self._scheduler.add_worker(_WORKER, executor.spec)
+        self._thread = ThreadPoolExecutor(1, "executor")
+        self._in_flight: deque[Future[StepResult]] = deque()
+        self._listeners: dict[str, Listener] = {}
+
+    @property
+    def is_ready(self) -> bool:
+        return self._scheduler.is_ready
+
+    def submit(self, listener: Listener) -> None:
+        request = listener.request
+        self._listeners[request.id] = listener
+        self._scheduler.submit(request)
+
+    def abort(self, request_id: str, reason: FinishReason = FinishReason.ABORT) -> None:
+        self._listeners.pop(request_id, None)
+        self._scheduler.abort(request_id, reason)
+
+    async def status(self) -> dict[str, Any]:
+        return self._scheduler.status() | {"scheduler": {"pid": os.getpid()}}
+
+    async def metrics(self) -> bytes:
+        return self._scheduler.metrics()
+
+    async def trace(self) -> str:
+        return self._scheduler.trace()
+
+    def step(self) -> None:
+        """Wait for the next step's result, and hand out its events."""
+        self._launch()
+        if self._in_flight:
+            result = self._in_flight[0].result()
+            self._in_flight.popleft()
+            self._scheduler.commit(_WORKER, result)
+            self._launch()
+        self._deliver()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._executor.close()
+
+    def _launch(self) -> None:
+        while plan := self._scheduler.plan(_WORKER):
+            self._in_flight.append(self._thread.submit(self._executor.step, plan))
+
+    def _deliver(self) -> None:
+        for event in self._scheduler.take_events():
+            if listener := self._listeners.get(event.request_id):
+                if _is_last(event):
+                    del self._listeners[event.request_id]
+                listener.receive(event)
+
+
+class BackgroundEngine(LocalEngine):
+    """Advances by itself on the running event loop, which is what the HTTP routes need."""
+
+    _task: asyncio.Task[None] | None = None
+
+    def submit(self, listener: Listener) -> None:
+        super().submit(listener)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while True:
+            self._deliver()
+            self._launch()
+            if self._in_flight:
+                await asyncio.wrap_future(self._in_flight[0])
+                self.step()
+            else:
+                return
+
+
+def open_local(settings: EngineSettings) -> tuple["Frontend", LocalEngine]:
+    executor = open_executor(settings)
+    from gaudi_serve.frontend.frontend import Frontend  # transformers loads after the device
+
+    return Frontend(executor.checkpoint, settings), LocalEngine(executor)
+
+
+def _is_last(event: Event) -> bool:
+    if isinstance(event, Token):
+        return event.finish_reason is not None
+    return isinstance(event, Failed | PromptRead)
