@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from gaudi_serve.config import EngineSettings
 from gaudi_serve.executor import open_executor
 from gaudi_serve.frontend.engine import Listener
+from gaudi_serve.frontend.frontend import Frontend
 from gaudi_serve.messages import Event, Failed, FinishReason, PromptRead, StepResult, Token
 from gaudi_serve.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from gaudi_serve.executor.executor import Executor
-    from gaudi_serve.frontend.frontend import Frontend
 
 _WORKER = "local"
 
@@ -27,6 +27,7 @@ class LocalEngine:
     """
 
     def __init__(self, executor: "Executor", scheduler: Scheduler | None = None) -> None:
+        self.spec = executor.spec
         self._executor = executor
         self._scheduler = scheduler or Scheduler()
         self._scheduler.add_worker(_WORKER, executor.spec)
@@ -103,10 +104,8 @@ class BackgroundEngine(LocalEngine):
                 return
 
 
-def open_local(settings: EngineSettings) -> tuple["Frontend", LocalEngine]:
+def open_local(settings: EngineSettings) -> tuple[Frontend, LocalEngine]:
     executor = open_executor(settings)
-    from gaudi_serve.frontend.frontend import Frontend  # transformers loads after the device
-
     return Frontend(executor.checkpoint, settings), LocalEngine(executor)
 
 

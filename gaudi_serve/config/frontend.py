@@ -10,10 +10,12 @@ class TextSettings(SettingsGroup):
     """A Jinja chat template, or the file that holds one. Default: the model's own."""
 
 
-class ApiSettings(SettingsGroup):
+class NameSettings(SettingsGroup):
     served_model_name: str | None = None
     """The model's name in requests and metrics. Default: the `model` setting."""
 
+
+class ApiSettings(NameSettings):
     max_body_bytes: PositiveInt = 8 * 2**20
     """The size of the largest request body."""
 

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from gaudi_serve.errors import InvalidRequestError
 
 _Item = TypeVar("_Item")
-Many = Annotated[list[_Item], FailFast()]  # a million bad items make one error
+Many = Annotated[list[_Item], Field(fail_fast=True)]  # a million bad items make one error
 
 
 class Checked(BaseModel):

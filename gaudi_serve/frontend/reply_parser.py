@@ -63,6 +63,7 @@ class _JsonDepth:
 class ReplyParser:
     def __init__(self, reply: ReplyFormat | None) -> None:
         self.num_calls = 0
+        self.has_reasoned = False
         self.is_in_call = False  # its arguments are unfinished
         self._reply = reply or ReplyFormat()
         self._names = {function.name for function in self._reply.functions}
@@ -83,7 +84,9 @@ class ReplyParser:
         if reply.thinking is Thinking.BEGUN or (
             reply.thinking is Thinking.POSSIBLE and (yield from self._comes_next(THINK))
         ):
-            self._text = self._text.lstrip().removeprefix(THINK)
+            self.has_reasoned = True
+            if reply.thinking is Thinking.POSSIBLE:
+                self._text = self._text.partition(THINK)[2]
             yield from self._skip("")
             yield from self._emit_until(END_THINK, Kind.REASONING)
             yield from self._skip("")

@@ -1,14 +1,12 @@
 """Renders a conversation with the model's chat template."""
 
 import hashlib
-import inspect
 import json
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from gaudi_serve.errors import InvalidRequestError, StartupError
 from gaudi_serve.frontend.checked import invalid
@@ -25,7 +23,10 @@ from gaudi_serve.frontend.formats import (
 
 Json = dict[str, Any]
 
-_RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters}
+_RESERVED_VARIABLES = {
+    *("messages", "tools", "documents", "add_generation_prompt", "continue_final_message"),
+    *("chat_template", "conversations", "return_assistant_tokens_mask"),
+}
 _TOOL_INSTRUCTIONS = """You can call these functions:
 <tools>
 {}
@@ -39,13 +40,13 @@ To call one, write:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, override: str | None) -> None:
         source = tokenizer.chat_template if override is None else _read_override(override)
-        self._sources: dict[str, str] = source if isinstance(source, dict) else {"default": source}
+        self.sources: dict[str, str] = source if isinstance(source, dict) else {"default": source}
         self._special_tokens = tokenizer.special_tokens_map
 
     def render(self, conversation: Conversation) -> tuple[str, ReplyFormat]:
-        source = self._sources.get("default")
+        source = self.sources.get("default")
         if conversation.tools:
-            source = self._sources.get("tool_use", source)
+            source = self.sources.get("tool_use", source)
         if not source:
             raise invalid("messages", "the model has no chat template; set --chat-template")
         if conversation.documents and "documents" not in source:
@@ -70,10 +71,10 @@ class ChatTemplate:
         if effort := chat.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         try:
-            rendered, _ = render_jinja_template(
+            rendered = _render(
                 conversations=[messages],
                 tools=tools or None,
-                documents=chat.documents,  # type: ignore[arg-type]
+                documents=chat.documents,
                 chat_template=source,
                 continue_final_message=chat.continue_final_message,
                 add_generation_prompt=chat.add_generation_prompt
@@ -85,10 +86,18 @@ class ChatTemplate:
         return rendered[0]
 
 
+def _render(**arguments: Any) -> list[str]:
+    # Imported late, since transformers loads torch, and a device must be prepared before that.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    rendered: Any = render_jinja_template(**arguments)[0]
+    return rendered
+
+
 def _read_override(setting: str) -> str:
     try:
         source = setting if "{" in setting else Path(setting).expanduser().read_text("utf-8-sig")
-        render_jinja_template([], chat_template=source)  # which compiles it
+        _render(conversations=[], chat_template=source)  # which compiles it
     except (OSError, UnicodeError, TemplateSyntaxError) as error:
         raise StartupError(f"setting 'chat_template': {error}") from None
     return source

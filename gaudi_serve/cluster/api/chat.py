@@ -52,6 +52,8 @@ class ChatBody(GenerationBody, Conversation):
 
 
 class ChatReply(ChoicesReply):
+    """The next message of a conversation."""
+
     body_type = ChatBody
     id_prefix = "chatcmpl-"
     object_name = "chat.completion"

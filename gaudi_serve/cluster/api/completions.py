@@ -25,6 +25,8 @@ class CompletionBody(GenerationBody, Prompts):
 
 
 class CompletionReply(ChoicesReply):
+    """The continuation of each prompt."""
+
     body_type = CompletionBody
     id_prefix = "cmpl-"
     object_name = chunk_name = "text_completion"

@@ -5,10 +5,12 @@ from typing import Any
 from gaudi_serve.cluster.api.chat import ChatReply
 from gaudi_serve.cluster.api.completions import CompletionReply
 from gaudi_serve.cluster.api.reply import Json, Reply, Service
+from gaudi_serve.cluster.api.responses import ResponsesReply
 
 ENDPOINTS: dict[str, type[Reply]] = {
     "/v1/completions": CompletionReply,
     "/v1/chat/completions": ChatReply,
+    "/v1/responses": ResponsesReply,
 }
 
 

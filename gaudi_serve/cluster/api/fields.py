@@ -92,20 +92,21 @@ class GenerationBody(SamplingFields, ModelField):
     def params(self, **changes: Any) -> SamplingParams:
         """What the frontend takes. `changes` have been validated as other fields."""
         given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
-        given["structured_outputs"] = self._structure()
+        structures = [one.sent_as(field) for field, one in self._structures().items() if one]
+        if len(structures) > 1:
+            raise invalid(structures[1].field, f"it cannot be combined with {structures[0].field}")
+        given["structured_outputs"] = structures[0] if structures else None
         return _DEFAULTS.model_copy(update=given | changes)
 
-    def _structure(self) -> StructuredOutputs | None:
+    def _structures(self) -> dict[str, StructuredOutputs | None]:
+        """Each field that can constrain the reply, and what it asks for."""
         asked = {"structured_outputs": self.structured_outputs}
         if self.response_format:
             asked["response_format"] = self.response_format.as_structure()
         for kind in "json", "regex", "choice", "grammar":
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 asked[f"guided_{kind}"] = StructuredOutputs.parse({kind: value})
-        given = [structure.sent_as(field) for field, structure in asked.items() if structure]
-        if len(given) > 1:
-            raise invalid(given[1].field, f"it cannot be combined with {given[0].field}")
-        return given[0] if given else None
+        return asked
 
 
 _SAMPLING_FIELDS = frozenset(SamplingFields.model_fields)

@@ -51,6 +51,7 @@ class Reply(ABC):
 
     body_type: ClassVar[type[Checked]]
     id_prefix: ClassVar[str]
+    default_max_tokens: ClassVar[int | None] = None
 
     def __init__(self, service: Service, body: GenerationBody, account: str) -> None:
         adapter = service.find_adapter(body.model)
@@ -74,8 +75,6 @@ class Reply(ABC):
         self._logprobs = LogprobsWriter(
             service.frontend.vocabulary, body.return_tokens_as_token_ids
         )
-
-    default_max_tokens: ClassVar[int | None] = None
 
     @abstractmethod
     def _params(self) -> SamplingParams: ...
