@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
+from gaudi_serve.cli.batch import batch
+from gaudi_serve.cli.chat import chat
 from gaudi_serve.cli.serve import serve
 from gaudi_serve.errors import InvalidRequestError, StartupError
 from gaudi_serve.kernels.registry import DeviceError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(chat)
+app.command()(batch)
 
 
 def _print_version(asked: bool) -> None:
