@@ -147,4 +147,5 @@ class _LayerBuilder:
             key_norm=key_norm,
             window=model.windows[index] if model.windows else None,
             softcap=model.attention_softcap,
+            large_scores=model.qkv_bias and self._rotary is not None,
         )

@@ -41,6 +41,8 @@ class Files:
                     hub.record_absence(self.folder, name)
             except hub.HubUnreachableError as error:
                 # `hf download` records no absences, and what it cached must work offline.
+                if not any(self.folder.glob("*.safetensors")):
+                    raise
                 self._unreachable = error
                 logger.warning("Using only the cached files, since %s", error)
         return path if path.is_file() else None

@@ -42,7 +42,7 @@ def fetch(repo: str, revision: str | None, name: str, on_bytes: OnBytes | None) 
             f"{repo} is neither a folder nor a repository on the Hub (a private one needs HF_TOKEN)"
         ) from None
     except OSError as error:
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404:
+        if _status(error) == 404:
             return None
         raise StartupError(f"cannot download {name} of {repo}: {error}") from None
 
@@ -59,11 +59,15 @@ def _ask(url: str, repo: str, name: str) -> None:
     """Try once, where a download would retry a dead network for half a minute."""
     try:
         get_hf_file_metadata(url)
-    except errors.HfHubHTTPError:
-        raise
     except Exception as error:  # the types belong to whichever HTTP client huggingface_hub uses
+        if _status(error) in (401, 403, 404):
+            raise
         message = f"{name} of {repo} is not cached, and the Hub cannot be reached: {error}"
         raise HubUnreachableError(message) from None
+
+
+def _status(error: Exception) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _bar(on_bytes: OnBytes | None) -> Any:

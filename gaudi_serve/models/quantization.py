@@ -117,7 +117,7 @@ def read_scheme(config: dict[str, Any], wanted: str | None) -> Scheme | None:
     elif method == "compressed-tensors":
         scheme = _compressed_tensors(declared)
     else:
-        raise _refusal(f"the checkpoint is quantised with {method!r}")
+        raise _refusal(f"the checkpoint is quantised with {method or declared!r}")
     if any(size < 1 for block in scheme.blocks for size in block):
         raise _refusal(f"quantization_config has blocks of {scheme.blocks}")
     if wanted and scheme.kinds != {wanted}:

@@ -20,7 +20,7 @@ class Positions:
         self._config = config
         self._head_size = architecture.head_size
         self._rope = {} if architecture.names.position_embedding else config.rope_parameters
-        self._kind = self._rope.get("rope_type")
+        self._kind = self._rope.get("rope_type", "")
         if self._rope and self._kind not in ROPE_TYPES:
             raise StartupError(f"rope type {self._kind!r} is not one of {', '.join(ROPE_TYPES)}")
         self._fraction = self._rope.get("partial_rotary_factor", 1.0)

@@ -60,7 +60,7 @@ class Tensors:
         shards = sorted(set(shard_of.values()))
         paths = _download(files, shards, on_progress)
         if shards and len(paths) == len(shards):
-            places = {}
+            places: dict[str, _Place] = {}
             for shard, path in zip(shards, paths, strict=True):
                 places |= {
                     n: p for n, p in _places_in(path).items() if shard_of.get(p.key) == shard
