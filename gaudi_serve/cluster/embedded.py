@@ -11,6 +11,10 @@ from unittest import mock
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes: no token passes through it
 
+# Looking for these, Ray would import Gaudi's bridge, or ask Google's metadata server.
+_UNDETECTED = {"HPU": 0, "TPU": 0}
+_SERVE_WARNING = "ignore:This API is deprecated"  # which Serve's controller causes itself
+
 # Idle Ray processes take their CPU time from the model.
 _QUIET = {
     "enable_metrics_collection": False,
@@ -43,7 +47,7 @@ def confine_ray() -> None:
         RAY_DISABLE_WORKER_LOG_PREFIX="1",
         RAY_DEDUP_LOGS="0",
         RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS="1",
-        RAY_SERVE_LOG_TO_STDERR="0",
+        PYTHONWARNINGS=",".join(filter(None, [_SERVE_WARNING, os.environ.get("PYTHONWARNINGS")])),
     )
 
 
@@ -63,10 +67,11 @@ def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[None
         def start_api_server(self, **_: object) -> None:
             self._webui_url = ""
 
+    # Ray starts a process for each CPU ahead of need, and these import Serve meanwhile.
+    num_cpus = max(num_processes, resources.get("CPU", 0))
     with tempfile.TemporaryDirectory(prefix="gaudi-serve-", ignore_cleanup_errors=True) as folder:
         parameters = RayParams(
-            # Ray starts a process for each CPU ahead of need, and these import Serve meanwhile.
-            **as_options(resources | {"CPU": max(num_processes, resources.get("CPU", 0))}),
+            **as_options(_UNDETECTED | resources | {"CPU": num_cpus}),
             _system_config=_QUIET | {"preload_python_modules": ["ray.serve"]},
             object_store_memory=_OBJECT_STORE_BYTES,
             no_monitor=True,

@@ -37,6 +37,7 @@ def launch(
     name: str,
 ) -> None:
     """Serve until Ctrl-C or SIGTERM. A second one cuts the drain short."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         stack.enter_context(_joined_ray(address, name) if address else private_ray(settings))
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
@@ -57,17 +58,25 @@ def launch(
 @contextmanager
 def private_ray(settings: ServerSettings) -> Iterator[None]:
     """An embedded Ray with room for these settings."""
+    num_replicas = 1 + settings.ingress_replicas + settings.workers * settings.tensor_parallel_size
+    resources = _local_resources(settings)
+    with embedded_ray(resources, num_processes=num_replicas + 1):  # and Serve's controller
+        # The controller would print a failed start's traceback, where one line says it all.
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+        yield
+
+
+def _local_resources(settings: ServerSettings) -> dict[str, int]:
     num_ranks = (settings.max_workers or settings.workers) * settings.tensor_parallel_size
     name, plugin = find_device(settings.device)
-    resource, count = plugin.ray_resource or "CPU", num_ranks
-    if plugin.ray_resource and (count := plugin.count()) < num_ranks:
-        raise StartupError(
-            f"these settings need {num_ranks} {name} cards, and this machine has {count}"
-        )
-    num_replicas = 1 + settings.ingress_replicas + settings.workers * settings.tensor_parallel_size
-    with embedded_ray({resource: count}, num_processes=num_replicas + 1):  # and Serve's controller
-        serve.start(proxy_location="Disabled")
-        yield
+    if not plugin.ray_resource:
+        return {"CPU": num_ranks}
+    plugin.prepare()  # refuses a broken installation before Ray starts
+    if (count := plugin.count()) < num_ranks:
+        shortage = f"these settings need {num_ranks} {name} card(s), and this machine has {count}"
+        problems = [finding.problem for finding in plugin.examine() if finding.problem]
+        raise StartupError(": ".join([shortage, *problems[:1]]))
+    return {plugin.ray_resource: count}
 
 
 def deploy(application: serve.Application, name: str) -> None:

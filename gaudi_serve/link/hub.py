@@ -25,6 +25,11 @@ from gaudi_serve.link.protocol import (
 )
 
 _MAX_BATCH = 1024
+_FAILED_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
 
 
 class Handler(Protocol):
@@ -53,6 +58,7 @@ class Hub:
         self._folder = tempfile.TemporaryDirectory(prefix="gaudi-link-")  # for this user alone
         self._socket = open_socket(zmq.ROUTER, timeout_s)
         self._socket.router_mandatory = True
+        self._refusals = self._socket.get_monitor_socket(_FAILED_HANDSHAKES)
         self.address = self._listen(node, host)
 
     @property
@@ -79,6 +85,8 @@ class Hub:
             self._forget(route)
 
     def close(self) -> None:
+        self._socket.disable_monitor()
+        self._refusals.close()
         self._socket.close()
         self._folder.cleanup()
 
@@ -130,6 +138,8 @@ class Hub:
 
     def _probe(self) -> None:
         self._probed_at = time.monotonic()
+        while not self._refusals.recv_multipart(zmq.DONTWAIT).exception():
+            self._handler.dropped()
         self._dismissed = {route for route in self._dismissed if self._write(route, PROBE)}
         for route in [route for route in self._peers if not self._write(route, PROBE)]:
             self._forget(route)

@@ -47,6 +47,7 @@ class Link:
         if address.node == peer.node:
             self._socket.connect(address.file_endpoint)
         else:
+            self._socket.ipv6 = "[" in address.tcp_endpoint
             self._socket.curve_serverkey = address.server_key
             self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
             self._socket.connect(address.tcp_endpoint)

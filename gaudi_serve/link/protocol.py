@@ -118,7 +118,6 @@ def is_last(event: Event) -> bool:
 def open_socket(kind: int, timeout_s: float) -> zmq.asyncio.Socket:
     socket = zmq.asyncio.Context.instance().socket(kind)
     socket.linger = 0
-    socket.ipv6 = True
     socket.maxmsgsize = _MAX_MESSAGE_BYTES
     socket.rcvtimeo = round(PROBE_PERIOD_S * 1000)
     # The scheduler bounds what is in flight, so a send that fails means a lost connection.
