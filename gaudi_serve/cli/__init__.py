@@ -8,6 +8,7 @@ import typer
 
 from gaudi_serve.cli.batch import batch
 from gaudi_serve.cli.chat import chat
+from gaudi_serve.cli.doctor import doctor
 from gaudi_serve.cli.serve import serve
 from gaudi_serve.errors import InvalidRequestError, StartupError
 from gaudi_serve.kernels.registry import DeviceError
@@ -16,6 +17,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(serve)
 app.command()(chat)
 app.command()(batch)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:
