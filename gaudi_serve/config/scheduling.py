@@ -1,9 +1,9 @@
 """Settings of the queue and of the buckets."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from gaudi_serve.config.base import SettingsGroup
 
@@ -13,10 +13,16 @@ class BucketSettings(SettingsGroup):
     """How to choose the shapes that a worker warms up."""
 
     max_graphs: PositiveInt | None = None
-    """The most buckets that a worker warms up. Default: 128 for `balanced`, else no limit."""
+    """The most buckets that a worker warms up. Default: 130 for `balanced`, else no limit."""
 
     bucket_file: Path | None = None
     """Buckets to use in place of a strategy's, from `gaudi-serve buckets` or vllm-gaudi."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.bucket_file and self.bucket_strategy != "balanced":
+            raise ValueError("give either bucket_file or bucket_strategy, not both")
+        return self
 
 
 class QueueSettings(SettingsGroup):

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gaudi_serve.buckets.fit import fine_grid, fit_buckets
 from gaudi_serve.buckets.shapes import Buckets, DecodeBucket, PrefillBucket, ShapeLimits
 from gaudi_serve.messages import Request, Sampling, StepPlan, WorkerSpec
 from gaudi_serve.scheduler.idle_worker import IdleWorker
@@ -25,23 +26,18 @@ class Replay:
         return self.prefills.total() + self.decodes.total()
 
 
-def fits(row: TraceRow, limits: ShapeLimits) -> bool:
-    return row.num_prompt_tokens > 0 and sum(row) <= limits.max_model_len
+def fit_to_trace(
+    rows: Sequence[TraceRow], num_clients: int, limits: ShapeLimits, max_graphs: int
+) -> Buckets:
+    demand = replay(rows, num_clients, limits, fine_grid(limits))
+    return fit_buckets(demand.prefills, demand.decodes, limits, max_graphs)
 
 
 def replay(
-    rows: Sequence[TraceRow], num_clients: int, limits: ShapeLimits, buckets: Buckets | None
+    rows: Sequence[TraceRow], num_clients: int, limits: ShapeLimits, buckets: Buckets
 ) -> Replay:
-    """A closed loop: a client sends the next row when its last has ended. No prefix is shared.
-
-    Without `buckets`, nothing is padded, and the result counts the shapes that the traffic has.
-    """
-    spec = WorkerSpec(
-        fingerprint="",
-        buckets=buckets or Buckets((), ()),
-        static_shapes=buckets is not None,
-        **limits._asdict(),
-    )
+    """A closed loop: a client sends the next row when its last has ended. No prefix is shared."""
+    spec = WorkerSpec(fingerprint="", buckets=buckets, static_shapes=True, **limits._asdict())
     scheduler, worker, outcome = Scheduler(), IdleWorker(spec), Replay()
     scheduler.add_worker(_WORKER, spec)
     unsent = deque(enumerate(rows))
@@ -59,16 +55,10 @@ def replay(
         if plan.decode_bucket:
             outcome.decodes[plan.decode_bucket] += 1
 
-    if buckets:
-        outcome.num_misses = sum(
-            total
-            for passes, warmed in (
-                (outcome.prefills, buckets.prefill),
-                (outcome.decodes, buckets.decode),
-            )
-            for bucket, total in passes.items()
-            if bucket not in warmed
-        )
+    outcome.num_misses += sum(
+        outcome.prefills[b] for b in outcome.prefills.keys() - buckets.prefill
+    )
+    outcome.num_misses += sum(outcome.decodes[b] for b in outcome.decodes.keys() - buckets.decode)
     outcome.padding = {kind: padding.fraction for kind, padding in scheduler.tally.padding.items()}
     return outcome
 

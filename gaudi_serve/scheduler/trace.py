@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gaudi_serve.errors import StartupError
-
 _COLUMNS = ("ContextTokens", "GeneratedTokens")
 _COUNT = re.compile(r"([0-9]{1,12})(?:[.,]0{1,2})?")  # a spreadsheet may add decimals
 
@@ -39,7 +37,7 @@ def parse_trace(text: str) -> list[TraceRow]:
             if any(cell.strip() for cell in cells)
         ]
     except (ValueError, csv.Error) as error:
-        raise StartupError(f"line {header_line + reader.line_num}: {error}") from None
+        raise ValueError(f"line {header_line + reader.line_num}: {error}") from None
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[int]]:
@@ -48,7 +46,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[int]]:
             names = [re.sub("[^a-z]", "", cell.lower()) for cell in line.split(delimiter)]
             if all(column.lower() in names for column in _COLUMNS):
                 return number, delimiter, [names.index(column.lower()) for column in _COLUMNS]
-    raise StartupError(f"no line names the columns {' and '.join(_COLUMNS)}")
+    raise ValueError(f"no line names the columns {' and '.join(_COLUMNS)} (read as UTF-8 CSV)")
 
 
 def _count(cells: list[str], column: int, name: str) -> int:

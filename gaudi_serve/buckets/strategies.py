@@ -1,0 +1,82 @@
+"""Sets of buckets that follow from a worker's limits alone."""
+
+from itertools import product
+from math import ceil, log2, sqrt
+
+from gaudi_serve.buckets.cover import complete
+from gaudi_serve.buckets.ranges import exponential_range, ladder, linear_range
+from gaudi_serve.buckets.shapes import Buckets, ShapeLimits
+
+DEFAULT_MAX_GRAPHS = 130  # what vllm-gaudi warms up for 128 requests of 8192 tokens
+_LONG_CONTEXT = 8192  # from here on, vllm-gaudi chooses its top context differently
+
+
+def balanced(limits: ShapeLimits, max_graphs: int | None = None) -> Buckets:
+    """The densest set of its kind within `max_graphs`, or else the least that is complete."""
+    # Small limits need fewer graphs than the default allows, unless more were asked for.
+    density = 1.0 if max_graphs is None else max(1.0, sqrt(max_graphs / 32))
+    while density > 0.05:
+        buckets = complete(_balanced_grid(limits, density), limits)
+        if buckets.num_graphs <= (max_graphs or DEFAULT_MAX_GRAPHS):
+            return buckets
+        density *= 0.96
+    return complete(Buckets((), ()), limits)
+
+
+def _balanced_grid(limits: ShapeLimits, density: float) -> Buckets:
+    """Sizes are close together where padding is a large part of a step, and far apart elsewhere."""
+    full, top_context = limits.max_num_batched_tokens, limits.max_request_blocks
+    # Most prompts are read whole, and have no context.
+    prefill = [
+        (tokens, 0)
+        for low, high, per_octave in ((32, 128, 2), (128, 512, 4), (512, full, 6))
+        for tokens in ladder(low, min(high, full), per_octave * density, precision=5, step=16)
+    ]
+    # A long prompt fills whole chunks, so only its context varies, until the last one.
+    prefill += [(full, context) for context in ladder(8, top_context, 2 * density)]
+    prefill += product(ladder(128, full, 0.75 * density), ladder(4, top_context, density / 2))
+
+    # A pass of few rows takes as long as reading the weights, whatever its blocks.
+    decode = []
+    few = min(8, limits.max_rows)
+    for rows in ladder(few, limits.max_rows, 2 * density) + ladder(1, few, density):
+        per_octave = density * (2 if rows > 16 else 1.2 if rows > 8 else 0.8 if rows == 8 else 0.25)
+        blocks = ladder(1.8 * rows, limits.max_decode_blocks(rows), per_octave, precision=6)
+        decode += [(rows, count) for count in blocks]
+    return Buckets.of(prefill, decode)
+
+
+def exponential(limits: ShapeLimits) -> Buckets:
+    """vllm-gaudi's default."""
+    size, _, length, num_seqs, num_tokens = limits
+    is_long = length >= _LONG_CONTEXT
+    top_context = max(1, (length - (num_tokens if is_long else size)) // size)
+    contexts = exponential_range(0, 1, top_context, max(2, _bits(top_context) + 1))
+    prefill = [
+        (tokens, max(length - tokens, 0) // size if is_long and context == top_context else context)
+        for tokens in exponential_range(size, size, num_tokens, _bits(num_tokens))
+        for context in contexts
+    ]
+    top_blocks = min(num_seqs * limits.max_request_blocks, 3 * limits.num_blocks)
+    rows = exponential_range(1, 2, num_seqs, _bits(num_seqs) + 1)
+    blocks = exponential_range(1, num_seqs, top_blocks, _bits(top_blocks) + 1)
+    return Buckets.of(prefill, _decode_grid(rows, blocks))
+
+
+def linear(limits: ShapeLimits) -> Buckets:
+    """vllm-gaudi's older strategy: little padding, for very many graphs."""
+    size, _, length, num_seqs, num_tokens = limits
+    contexts = linear_range(0, 1, max(length // size - 1, 0))
+    blocks = linear_range(1, size, max(length * num_seqs // size, size))
+    return Buckets.of(
+        product(linear_range(size, size, num_tokens), contexts),
+        _decode_grid(linear_range(1, 32, num_seqs), blocks),
+    )
+
+
+def _decode_grid(rows: list[int], blocks: list[int]) -> list[tuple[int, int]]:
+    return [(size, count) for size, count in product(rows, blocks) if size <= count]
+
+
+def _bits(number: int) -> int:
+    return ceil(log2(number))
