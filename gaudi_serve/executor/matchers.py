@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher
 
-from gaudi_serve.grammar import Grammars
+from gaudi_serve.grammar import Grammars, TokenizerSpec
 from gaudi_serve.models.checkpoint import Checkpoint
 
 _NUM_KEPT = 256
@@ -15,9 +15,7 @@ _NUM_THREADS = 4  # so that a slow grammar does not hold up a quick one
 class Matchers:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "grammar")
-        self._grammars = self._threads.submit(
-            Grammars, checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_token_ids
-        )
+        self._grammars = self._threads.submit(lambda: Grammars(TokenizerSpec.of(checkpoint)))
         self.compile = lru_cache(_NUM_KEPT)(self._compile)
 
     def _compile(self, grammar: str) -> Future[LLMatcher]:
