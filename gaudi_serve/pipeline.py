@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from threading import RLock
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, Self
 
 from tqdm.auto import tqdm
 
@@ -20,7 +20,6 @@ from gaudi_serve.frontend.results import Choice, Result
 from gaudi_serve.local_engine import open_local
 from gaudi_serve.messages import FinishReason
 
-_Value = TypeVar("_Value")
 _PROGRESS_DELAY_S = 2
 
 
@@ -204,9 +203,9 @@ def _ending(streamer: Streamers) -> ExitStack:
     return stack
 
 
-def _for_each(value: _Value | Sequence[_Value], count: int, name: str) -> list[_Value]:
+def _for_each(value: object, count: int, name: str) -> list[Any]:
     if isinstance(value, str) or not isinstance(value, Sequence):
-        return [cast(_Value, value)] * count
+        return [value] * count
     if len(value) != count:
         raise invalid(name, f"there are {len(value)} for {count} prompts")
     return list(value)

@@ -18,7 +18,6 @@ MAX_GBNF_LENGTH = 2**16  # it is translated in Python
 # Where any amount of white space is allowed, a model may write nothing else.
 _TIGHT = {"whitespace_flexible": False}
 _SPACED = _TIGHT | {"item_separator": ", ?", "key_separator": ": ?"}
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 def write_grammar(
@@ -54,7 +53,7 @@ def _structure(structure: StructuredOutputs) -> str:
     if structure.grammar is not None:
         return f"%lark {{\n{_as_lark(structure.grammar)}\n}}"
     schema = {"type": "object"} if structure.json_object else structure.json_schema
-    spacing = _TIGHT if structure.disable_any_whitespace else _SPACED
+    spacing: Mapping[str, Any] = _TIGHT if structure.disable_any_whitespace else _SPACED
     if structure.whitespace_pattern:
         spacing = {"whitespace_pattern": structure.whitespace_pattern}
     return _json(json.loads(schema) if isinstance(schema, str) else schema, spacing)
@@ -80,7 +79,11 @@ def _json(schema: Any, spacing: Mapping[str, Any]) -> str:
 
 
 def _arguments(function: Function) -> str:
-    return _json({"type": "object"} | (function.parameters or _NO_ARGUMENTS), _SPACED)
+    schema: dict[str, Any] = {"type": "object"}
+    # A function takes no argument that it does not list, unless its schema says so.
+    if function.parameters.keys().isdisjoint({"$ref", "allOf", "anyOf", "oneOf"}):
+        schema["additionalProperties"] = False
+    return _json(schema | function.parameters, _SPACED)
 
 
 def _call_rules(reply: ReplyFormat, added_tokens: Mapping[str, int]) -> dict[str, str]:

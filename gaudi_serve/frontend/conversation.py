@@ -49,7 +49,7 @@ class Message(Checked):
 class Function(Checked):
     name: FunctionName
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
 
 
 class Tool(Checked):

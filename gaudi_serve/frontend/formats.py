@@ -44,12 +44,15 @@ MISTRAL = ToolFormat(
     markers=(MISTRAL_CALLS,), opening=f"{MISTRAL_CALLS}[", separator=", ", closing="]"
 )
 MISTRAL_NAME_FIRST = ToolFormat(
-    markers=(MISTRAL_CALLS, MISTRAL_ARGUMENTS),
+    markers=(MISTRAL_CALLS, "[CALL_ID]", MISTRAL_ARGUMENTS),
     opening=MISTRAL_CALLS,
     separator=MISTRAL_CALLS,
     closing="",
     head=f"NAME{MISTRAL_ARGUMENTS}",
     tail="",
+)
+GRANITE = ToolFormat(
+    markers=("<|tool_call|>",), opening="<|tool_call|>[", separator=", ", closing="]"
 )
 
 
@@ -57,7 +60,11 @@ def tool_format_of(template: str) -> ToolFormat:
     """A template shows its model's format, since it has to write earlier calls."""
     if MISTRAL_CALLS in template:
         return MISTRAL_NAME_FIRST if MISTRAL_ARGUMENTS in template else MISTRAL
-    return LLAMA if "ipython" in template and "<tool_call>" not in template else HERMES
+    if "tools" not in template or HERMES.markers[0] in template:
+        return HERMES  # which is also what a model with no format is asked to write
+    if GRANITE.markers[0] in template:
+        return GRANITE
+    return LLAMA if "ipython" in template else HERMES
 
 
 class Thinking(Enum):

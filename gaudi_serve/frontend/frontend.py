@@ -3,8 +3,7 @@
 import hashlib
 import secrets
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from threading import Lock
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -19,14 +18,13 @@ from gaudi_serve.frontend.job import Job
 from gaudi_serve.frontend.params import SamplingParams
 from gaudi_serve.frontend.resolve import Resolver
 from gaudi_serve.frontend.template import ChatTemplate
+from gaudi_serve.frontend.trial import GrammarTrials
 from gaudi_serve.frontend.vocabulary import Detokenizer, Vocabulary
-from gaudi_serve.grammar import Grammars
+from gaudi_serve.grammar import TokenizerSpec
 from gaudi_serve.messages import Request, Sampling
 
 if TYPE_CHECKING:
     from gaudi_serve.models.checkpoint import Checkpoint
-
-_NUM_CHECKED_GRAMMARS = 128
 
 
 @dataclass(frozen=True)
@@ -43,11 +41,7 @@ class Frontend:
         self.vocabulary = Vocabulary(checkpoint.tokenizer.backend_tokenizer)
         self.template = ChatTemplate(checkpoint.tokenizer, settings.chat_template)
         self.resolver = Resolver(checkpoint)
-        self._grammars = cache(
-            lambda: Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.end_token_ids)
-        )
-        self._grammars_lock = Lock()
-        self._check_grammar = lru_cache(_NUM_CHECKED_GRAMMARS)(self._compile_grammar)
+        self._trials = GrammarTrials(partial(TokenizerSpec.of, checkpoint))
 
     def encode(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
         try:
@@ -153,16 +147,12 @@ class Frontend:
             return None
         try:
             grammar = write_grammar(structure, reply, self.vocabulary.added_token_ids)
-            self._check_grammar(grammar)
+            if reason := self._trials.find_error(grammar):
+                raise ValueError(reason)
         except (ValueError, RecursionError) as error:
             field = structure.field if structure and not must_call else "tools"
             raise invalid(field, f"this cannot be enforced: {error!s:.400}") from None
         return grammar
-
-    def _compile_grammar(self, grammar: str) -> None:
-        with self._grammars_lock:  # built once, by the first request that needs it
-            grammars = self._grammars()
-        grammars.check(grammar)
 
 
 def _seed(asked: int | None, choice: int) -> int:

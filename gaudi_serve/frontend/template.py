@@ -8,16 +8,16 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from gaudi_serve.errors import InvalidRequestError, StartupError
+from gaudi_serve.errors import StartupError
 from gaudi_serve.frontend.checked import invalid
 from gaudi_serve.frontend.conversation import Conversation, Message, NamedTool, ToolCall, text_of
 from gaudi_serve.frontend.formats import (
     END_THINK,
-    HERMES,
     MISTRAL_CALLS,
     THINK,
     ReplyFormat,
     Thinking,
+    ToolFormat,
     tool_format_of,
 )
 
@@ -54,8 +54,10 @@ class ChatTemplate:
 
         messages = [_as_json(message, source) for message in conversation.messages]
         tools = [tool.model_dump(exclude_none=True) for tool in conversation.tools]
-        if "tool_calls" not in source:
-            messages = _write_out_calls(messages)
+        if "tool_calls" not in source or "tools" not in source:
+            _write_out_calls(messages, tool_format_of(source))
+        if "tools" not in source:
+            messages = _write_out_results(messages)
         if tools and "tools" not in source:
             listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
             messages[0]["content"] = (
@@ -145,8 +147,8 @@ def _call_as_json(call: ToolCall, source: str) -> Json:
     try:
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
-        message = f"messages: the arguments of a call to {call.function.name!r:.80} are not JSON"
-        raise InvalidRequestError(message, "messages") from None
+        reason = f"the arguments of a call to {call.function.name!r:.80} are not JSON"
+        raise invalid("messages", reason) from None
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": _call_id(call.id, source), "type": "function", "function": function}
 
@@ -157,17 +159,26 @@ def _call_id(given: str, source: str) -> str:
     return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
 
 
-def _write_out_calls(messages: list[Json]) -> list[Json]:
-    """Put calls and their results into the text, for a template that would drop them."""
-    written = []
-    for role, run in groupby(messages, key=lambda message: message["role"]):
-        if role == "tool":
+def _write_out_calls(messages: list[Json], form: ToolFormat) -> None:
+    """Put earlier calls into the text, for a template that would drop them."""
+    for message in messages:
+        if calls := message.pop("tool_calls", None):
+            texts = (
+                form.head.replace("NAME", call["function"]["name"])
+                + json.dumps(call["function"]["arguments"], ensure_ascii=False)
+                + form.tail
+                for call in calls
+            )
+            message["content"] += form.opening + form.separator.join(texts) + form.closing
+
+
+def _write_out_results(messages: list[Json]) -> list[Json]:
+    """Give each run of results to the user, for a template that knows no tools."""
+    written: list[Json] = []
+    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if is_result:
             results = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in run)
             written.append({"role": "user", "content": "\n".join(results)})
-            continue
-        for message in run:
-            if calls := message.pop("tool_calls", None):
-                texts = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-                message["content"] += HERMES.opening + HERMES.separator.join(texts) + HERMES.closing
-            written.append(message)
+        else:
+            written += run
     return written

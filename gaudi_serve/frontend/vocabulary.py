@@ -55,7 +55,7 @@ class Vocabulary:
     def _read_bytes(self, token_id: int) -> bytes:
         text = self._decode([*self._anchor, token_id])[self._anchor_length :]
         if "\ufffd" in text:  # part of a character, which only the token's spelling gives
-            spelling = self._tokenizer.id_to_token(token_id)
+            spelling = self._tokenizer.id_to_token(token_id) or ""
             if byte := _BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(byte[1])
             if "\ufffd" not in spelling:
