@@ -21,7 +21,7 @@ INDEX = "model.safetensors.index.json"
 NO_PICKLES = ". Pickled weights are never loaded, since they can run code: save them as safetensors"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 MAX_MAPPED_BYTES = 32 << 20
-STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_scale_inv|)")
 
 
 class Part(NamedTuple):
@@ -133,7 +133,7 @@ def _places_in(path: Path) -> dict[str, _Place]:
     for key in file.keys():  # noqa: SIM118
         if match := STACKED_EXPERTS.fullmatch(key):
             for expert in range(file.get_slice(key).get_shape()[0]):
-                places[f"{match[1]}.{expert}.{match[2]}.weight"] = _Place(path, key, expert)
+                places[match.expand(rf"\1.{expert}.\2.weight\3")] = _Place(path, key, expert)
         else:
             places[key] = _Place(path, key)
     return places

@@ -5,6 +5,7 @@ To check a device, call `check_case(CASES[name](tmp_path), DeviceType)` from dev
 
 import shutil
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -99,6 +100,20 @@ def stored_in_8_bits(folder, storage, dtype, block, family="llama", only=None, *
     quantized.quantize_in_place(model, storage, dtype, block, applies)
     quantized.dequantize_in_place(widened, dtype, block, applies)
     return Case(ModelSettings(model=str(model)), load_reference(widened))
+
+
+def stacked_fp8_experts(folder):
+    case = stored_in_8_bits(folder, "fp8", FP8, (16, 32), "qwen3_moe")
+    with edited_tensors(folder / "8" / "model.safetensors") as tensors:
+        for layer, suffix in product(range(2), ("", "_scale_inv")):
+            module = f"model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{module}.{i}.{n}.weight{suffix}") for i in range(6)])
+                for n in ("gate_proj", "up_proj", "down_proj")
+            )
+            tensors[f"{module}.gate_up_proj{suffix}"] = torch.cat([gate, up], dim=1)
+            tensors[f"{module}.down_proj{suffix}"] = down
+    return case
 
 
 def quantized_at_load(folder, kind, family="llama", **config):
@@ -209,6 +224,7 @@ QUANTIZED = {
         stored_in_8_bits, "float-quantized", FP8, TENSOR,
         only=lambda name: any(part in name for part in ("k_proj", "down_proj", "lm_head")),
     ),
+    "fp8_stacked_experts": stacked_fp8_experts,
     "int8_at_load": _with(quantized_at_load, "int8"),
     "fp8_at_load": _with(quantized_at_load, "fp8", "qwen2"),
 }  # fmt: skip
