@@ -1,11 +1,14 @@
 """Sends one request to an OpenAI server, and times its reply."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
+
+from gaudi_serve.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class Target:
     stream: bool = True
     extra_body: dict[str, Any] = field(default_factory=dict)
     timeout_s: float = 600  # of silence
+
+    def __post_init__(self) -> None:
+        if not self.url.startswith(("http://", "https://")):
+            raise StartupError(f"the server's URL must start with http:// or https://: {self.url}")
 
     def open_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -99,7 +106,7 @@ async def send(
     except _BadReplyError as error:
         reply.failure = str(error)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        reply.failure = f"{type(error).__name__}: {error}"
+        reply.failure = _describe(error)
     return reply
 
 
@@ -130,7 +137,22 @@ def _record(data: bytes, reply: Reply) -> None:
         reply.num_output_tokens = chunk.usage.completion_tokens
 
 
-async def first_model(target: Target) -> str:
-    async with target.open_session() as session, session.get("models") as response:
-        response.raise_for_status()
-        return str((await response.json())["data"][0]["id"])
+def find_model(target: Target) -> str:
+    """The first model that the server lists."""
+
+    async def ask() -> str:
+        async with target.open_session() as session, session.get("models") as response:
+            response.raise_for_status()
+            return str((await response.json())["data"][0]["id"])
+
+    try:
+        return asyncio.run(ask())
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        raise StartupError(
+            f"cannot list the models at {target.url} ({_describe(error)}): "
+            "check the server, or give --model"
+        ) from None
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gaudi_serve.bench.prose import prose
 
@@ -21,6 +22,13 @@ class Workload:
     requests: Sequence[Lengths]
     num_shared_tokens: int = 0  # every prompt starts with these, before its own
     rate: float | None = None  # Poisson arrivals a second; None is a closed loop
+
+    def resized(self, num_requests: int | None, num_clients: int | None, rate: float | None) -> Self:
+        """With more requests than it has, the lengths repeat."""
+        requests = list(islice(cycle(self.requests), num_requests or len(self.requests)))
+        return replace(
+            self, requests=requests, num_clients=num_clients or self.num_clients, rate=rate
+        )
 
     def prompts(self, random: Random) -> list[str]:
         shared = prose(self.num_shared_tokens, random)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gaudi_serve.cli.batch import batch
+from gaudi_serve.cli.bench import bench
 from gaudi_serve.cli.buckets import buckets
 from gaudi_serve.cli.chat import chat
 from gaudi_serve.cli.doctor import doctor
@@ -18,6 +19,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(serve)
 app.command()(chat)
 app.command()(batch)
+app.command()(bench)
 app.command()(buckets)
 app.command()(doctor)
 
