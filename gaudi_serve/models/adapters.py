@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -38,17 +39,15 @@ class Adapter:
         self.files = Files(source, None, "adapter_config.json")
         config = self.files.config
         self._check(config)
-        self.ranks: dict[str, int] = {}
-        self.scales: dict[str, float] = {}
-        for layer in range(architecture.num_layers):
-            for module in architecture.projections(layer):
-                if _is_target(config, module, layer):
-                    rank = _for_module(config.get("rank_pattern"), module, config["r"])
-                    alpha = _for_module(config.get("alpha_pattern"), module, config["lora_alpha"])
-                    self.ranks[module] = rank
-                    self.scales[module] = alpha / (rank**0.5 if config.get("use_rslora") else rank)
+        self.ranks = {
+            module: _for_module(config.get("rank_pattern"), module, config["r"])
+            for layer in range(architecture.num_layers)
+            for module in architecture.projections(layer)
+            if _is_target(config, module, layer)
+        }
         if not self.ranks:
             raise self._refusal(f"targets {config['target_modules']}, of which the model has none")
+        self.scales = {module: self._scale(module, rank) for module, rank in self.ranks.items()}
 
     def open(self) -> Tensors:
         path = self.files.find(WEIGHTS)
@@ -59,6 +58,13 @@ class Adapter:
         if others := set(tensors.names) - applied:
             raise self._refusal(f"holds {min(others)}, which would not be applied")
         return tensors
+
+    def _scale(self, module: str, rank: int) -> float:
+        if not isinstance(rank, int) or rank < 1:
+            raise StartupError(f"adapter {self.name!r} gives {module} the rank {rank!r}")
+        config = self.files.config
+        alpha = _for_module(config.get("alpha_pattern"), module, config["lora_alpha"])
+        return alpha / (rank**0.5 if config.get("use_rslora") else rank)
 
     def _check(self, config: dict[str, Any]) -> None:
         plain = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": PLAIN_INITS}
@@ -87,19 +93,19 @@ class AdapterWeights:
 
     def low_rank(self, parts: list[Part]) -> LowRank | None:
         """For the parts' rows, one after another. Each module has its own stretch of the rank."""
-        modules = {part.module: part for part in parts}
-        if not any(self._ranks[_role(module)] for module in modules):
+        if not any(self._ranks[_role(part.module)] for part in parts):
             return None
+        modules = [list(group) for _, group in groupby(parts, lambda part: part.module)]
         downs, ups = [], []
         for adapter, tensors in self._adapters:
-            pairs = {m: self._pair(adapter, tensors, part) for m, part in modules.items()}
-            downs.append(torch.cat([pairs[m][0][:, part.columns] for m, part in modules.items()]))
-            rows = [torch.cat([pairs[m][1][p.rows] for p in parts if p.module == m]) for m in pairs]
-            ups.append(torch.block_diag(*rows))
+            pairs = [self._pair(adapter, tensors, module_parts) for module_parts in modules]
+            downs.append(torch.cat([down for down, _ in pairs]))
+            ups.append(torch.block_diag(*[up for _, up in pairs]))
         return LowRank(down=torch.stack(downs), up=torch.stack(ups))
 
-    def _pair(self, adapter: Adapter, tensors: Tensors, part: Part) -> tuple[Tensor, Tensor]:
-        module, (outputs, inputs) = part.module, part.shape
+    def _pair(self, adapter: Adapter, tensors: Tensors, parts: list[Part]) -> tuple[Tensor, Tensor]:
+        """One adapter's down and up matrices, for these parts of one module."""
+        module, (outputs, inputs), _, columns = parts[0]
         padded_rank = self._ranks[_role(module)]
         down, up = torch.zeros(padded_rank, inputs), torch.zeros(outputs, padded_rank)
         if rank := adapter.ranks.get(module):
@@ -109,7 +115,7 @@ class AdapterWeights:
         # One product serves every adapter, so a NaN would reach the others' requests too.
         if not (down.isfinite().all() and up.isfinite().all()):
             raise StartupError(f"adapter {adapter.name!r} has non-finite weights for {module}")
-        return down, up
+        return down[:, columns], torch.cat([up[part.rows] for part in parts])
 
 
 def _tensor_names(module: str) -> tuple[str, str]:

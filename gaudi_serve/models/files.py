@@ -73,7 +73,7 @@ class Files:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):

@@ -41,10 +41,13 @@ def fetch(repo: str, revision: str | None, name: str, on_bytes: OnBytes | None) 
         raise StartupError(
             f"{repo} is neither a folder nor a repository on the Hub (a private one needs HF_TOKEN)"
         ) from None
-    except OSError as error:
+    except HubUnreachableError:
+        raise
+    except Exception as error:  # the types belong to whichever HTTP client huggingface_hub uses
         if _status(error) == 404:
             return None
-        raise StartupError(f"cannot download {name} of {repo}: {error}") from None
+        detail = " ".join(str(error).split())
+        raise StartupError(f"cannot download {name} of {repo}: {detail}") from None
 
 
 def record_absence(snapshot: Path, name: str) -> None:
@@ -59,7 +62,7 @@ def _ask(url: str, repo: str, name: str) -> None:
     """Try once, where a download would retry a dead network for half a minute."""
     try:
         get_hf_file_metadata(url)
-    except Exception as error:  # the types belong to whichever HTTP client huggingface_hub uses
+    except Exception as error:
         if _status(error) in (401, 403, 404):
             raise
         message = f"{name} of {repo} is not cached, and the Hub cannot be reached: {error}"

@@ -185,7 +185,7 @@ def adapter(saved_adapter, tmp_path):
         ({"target_modules": ["q_proj"]}, "which would not be applied"),
         ({"target_modules": ["c_attn"]}, "of which the model has none"),
         ({"r": 8}, "[4, 64], but the config calls for [8, 64]"),
-        ({"r": 0}, "adapter_config.json"),
+        ({"r": 0}, "the rank 0"),
         ({"lora_alpha": "high"}, "adapter_config.json"),
     ],
 )
