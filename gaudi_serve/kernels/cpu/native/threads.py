@@ -1,0 +1,248 @@
+"""Runs a list of stages on all cores, in one call that holds no GIL.
+
+A stage is a kernel and a number of independent tasks. Each thread starts on its own share of
+them, in order, and then takes from the others' shares. Whoever finishes the last task opens the
+next stage. So nobody waits for a thread that has lost its core, unless that thread is within a
+task. A wait spins briefly and then sleeps, which hands the core to that very thread.
+"""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from gaudi_serve.kernels.cpu.native import memory
+from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
+from gaudi_serve.kernels.cpu.native.cores import usable_cores
+from gaudi_serve.kernels.cpu.native.pointers import (
+    I32,
+    I64,
+    Builder,
+    Pointer,
+    Value,
+    address,
+    call,
+    call_named,
+    instruction,
+    pointer_to,
+    stack,
+)
+from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
+
+SPIN_NS = 60_000
+_CLOCK = time.CLOCK_MONOTONIC
+_LINE = 16  # int64s between two counters, so that they share no cache line
+_KERNEL, _JOB, _COUNT, _TASKS_EACH, _COLUMNS = range(5)  # of a program's table
+_ONE = np.ones(1, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Thread(Struct):
+    index: int
+    num_threads: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Calls `kernel(job, task, thread)` for each of `count[0] * tasks_each` tasks."""
+
+    kernel: Callable[[Any, int, Thread], int]
+    job: Struct
+    count: np.ndarray = field(default_factory=lambda: _ONE)  # read as the stage opens
+    tasks_each: int = 1
+
+
+class Program:
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = list(stages)  # keeps alive what the table points to
+        self._table = np.zeros((len(stages) + 1, _COLUMNS), np.int64)  # zeros end it
+        for row, stage in zip(self._table, stages, strict=False):
+            kernel = compiled(stage.kernel, numba_type(stage.job.kind), types.int64, _THREAD)
+            row[:] = kernel.address, stage.job.address, stage.count.ctypes.data, stage.tasks_each
+        self._address = self._table.ctypes.data
+
+    def run(self) -> None:
+        _pool.run(self._address)
+
+
+@dataclass(frozen=True, eq=False)
+class _Team(Struct):
+    threads: list[Thread]
+    stage: Pointer  # the address of the open stage's row; 0 between programs
+    shares: Pointer  # for each thread: its share's end << 32 | its next task
+    num_unfinished: Pointer
+    num_changes: Pointer  # grows whenever there is something new to see; below 0 dismisses
+    num_sleepers: Pointer
+    mutex: Pointer
+    condition: Pointer
+
+
+class _Pool:
+    """The process's helper threads. Callers take turns, and work along."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._team: _Team | None = None
+
+    def run(self, table: int) -> None:
+        with self._lock:
+            num_threads = usable_cores()
+            if self._team is None or len(self._team.threads) != num_threads:
+                self._team = self._replace_team(num_threads)
+            self._lead(self._team.address, table)
+
+    def _replace_team(self, num_threads: int) -> _Team:
+        if self._team:
+            self._lead(self._team.address, 0)
+        sizes = (1, num_threads, 1, 1, 1, 1, 1)
+        team = _Team(
+            [Thread(index, num_threads) for index in range(num_threads)],
+            *(memory.zeros((size * _LINE,), np.int64) for size in sizes),
+        )
+        libc = ctypes.CDLL(None)
+        libc.pthread_mutex_init(team.mutex.ctypes, None)
+        libc.pthread_cond_init(team.condition.ctypes, None)
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+        self._lead, assist = (
+            prototype(compiled(role, numba_type(team.kind), types.int64).address)
+            for role in (_lead, _assist)
+        )
+        for index in range(1, num_threads):
+            threading.Thread(
+                target=lambda i: assist(team.address, i), args=[index], name="kernels", daemon=True
+            ).start()
+        return team
+
+
+_pool = _Pool()
+_THREAD = numba_type(Thread(0, 1).kind)
+
+
+def _lead(team: _Team, table: int) -> int:
+    """Runs a program to its end. The table 0 dismisses the helpers."""
+    if table == 0:
+        _announce(team, -(1 << 62))
+        return 0
+    _open(team, team.threads[0], pointer_to(np.int64, table))
+    while True:
+        seen = _read(team.num_changes)
+        if _read(team.stage) == 0:
+            return 0
+        _work(team, team.threads[0])
+        _wait(team, seen)
+
+
+def _assist(team: _Team, index: int) -> int:
+    while True:
+        seen = _read(team.num_changes)
+        if seen < 0:
+            return 0
+        _work(team, team.threads[index])
+        _wait(team, seen)
+
+
+@inline
+def _work(team: _Team, thread: Thread) -> None:
+    # A claimed task keeps its stage open, so the stage is read after the claim.
+    stage, num_done = pointer_to(np.int64, 0), 0
+    for turn in range(thread.num_threads):
+        share = team.shares + (thread.index + turn) % thread.num_threads * _LINE
+        task = _claim(share)
+        while task >= 0:
+            stage = pointer_to(np.int64, _read(team.stage))
+            call(stage[_KERNEL], (stage[_JOB], task, thread))
+            task, num_done = _claim(share), num_done + 1
+    if num_done and _add(team.num_unfinished, -num_done) == num_done:
+        _open(team, thread, stage + _COLUMNS)
+
+
+@inline
+def _claim(share: Pointer) -> int:
+    state = _read(share)
+    if state & 0xFFFFFFFF < state >> 32:
+        state = _add(share, 1)
+    return state & 0xFFFFFFFF if state & 0xFFFFFFFF < state >> 32 else -1
+
+
+@inline
+def _open(team: _Team, thread: Thread, stage: Pointer) -> None:
+    num_tasks = 0
+    while stage[_KERNEL]:
+        num_tasks = pointer_to(np.int64, stage[_COUNT])[0] * stage[_TASKS_EACH]
+        if num_tasks > 1:
+            break
+        if num_tasks:  # not worth a word to the others
+            call(stage[_KERNEL], (stage[_JOB], num_tasks - 1, thread))
+        stage = stage + _COLUMNS
+    if stage[_KERNEL]:
+        _write(team.num_unfinished, num_tasks)
+        _write(team.stage, address(stage))
+        for index in range(thread.num_threads):
+            start = index * num_tasks // thread.num_threads
+            end = (index + 1) * num_tasks // thread.num_threads
+            _write(team.shares + index * _LINE, end << 32 | start)
+    else:
+        _write(team.stage, 0)
+    _announce(team, 1)
+
+
+@inline
+def _announce(team: _Team, change: int) -> None:
+    _add(team.num_changes, change)
+    if _read(team.num_sleepers):
+        _mutex_lock(team.mutex)  # once it is ours, the sleeper is truly asleep
+        _mutex_unlock(team.mutex)
+        _condition_broadcast(team.condition)
+
+
+@inline
+def _wait(team: _Team, seen: int) -> None:
+    deadline = _now_ns() + SPIN_NS
+    while _now_ns() < deadline:
+        if _read(team.num_changes) != seen:
+            return
+    _mutex_lock(team.mutex)
+    _add(team.num_sleepers, 1)
+    while _read(team.num_changes) == seen:
+        _condition_wait(team.condition, team.mutex)
+    _add(team.num_sleepers, -1)
+    _mutex_unlock(team.mutex)
+
+
+@inline
+def _now_ns() -> int:
+    seconds_and_ns = stack(np.int64, 2)
+    _clock_gettime(_CLOCK, seconds_and_ns)
+    return seconds_and_ns[0] * 1_000_000_000 + seconds_and_ns[1]
+
+
+@instruction(types.int64, None)
+def _read(builder: Builder, counter: Value) -> Value:
+    return builder.load_atomic(counter, "seq_cst", 8, typ=I64)
+
+
+@instruction(types.void, None, types.int64)
+def _write(builder: Builder, counter: Value, value: Value) -> None:
+    builder.store_atomic(value, counter, "release", 8)
+
+
+@instruction(types.int64, None, types.int64)
+def _add(builder: Builder, counter: Value, amount: Value) -> Value:
+    """Gives the value before."""
+    return builder.atomic_rmw("add", counter, amount, "seq_cst")
+
+
+def _libc(name: str, *parameters: Any) -> Any:
+    return instruction(types.int32, *parameters)(lambda b, *args: call_named(b, name, I32, *args))
+
+
+_clock_gettime = _libc("clock_gettime", types.int32, None)
+_mutex_lock = _libc("pthread_mutex_lock", None)
+_mutex_unlock = _libc("pthread_mutex_unlock", None)
+_condition_wait = _libc("pthread_cond_wait", None, None)
+_condition_broadcast = _libc("pthread_cond_broadcast", None)

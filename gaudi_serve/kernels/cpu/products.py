@@ -1,0 +1,166 @@
+"""A linear layer: the product, then scales, bias, adapters and activation, in one pass.
+
+A task is one run of rows times one panel. Its sums stay in the first-level cache until they are
+finished. Consecutive tasks take consecutive panels, so a thread reads the weights as one stream.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gaudi_serve.kernels.cpu.buffers import (
+    FIRST_ROW,
+    MATRIX,
+    MAX_RUN_ROWS,
+    NUM_ROWS,
+    RUN_FIELDS,
+    Buffer,
+    Runs,
+    row_of,
+)
+from gaudi_serve.kernels.cpu.matrices import Matrix
+from gaudi_serve.kernels.cpu.native.compiler import inline
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, pointer_to, present, stack
+from gaudi_serve.kernels.cpu.native.structs import Struct
+from gaudi_serve.kernels.cpu.native.target import LANES
+from gaudi_serve.kernels.cpu.native.threads import Stage, Thread
+from gaudi_serve.kernels.cpu.native.vectors import Vector, floats, fma
+from gaudi_serve.kernels.cpu.numbers import FLOAT32, load, sigmoid, store
+from gaudi_serve.kernels.cpu.panels import PANEL, Panel, Rows
+from gaudi_serve.kernels.cpu.tiles import Ahead, multiply
+
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+_SILU, _GELU_TANH = ACTIVATIONS["silu"], ACTIVATIONS["gelu_tanh"]
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_SUMS_SIZE = MAX_RUN_ROWS * PANEL
+
+
+@dataclass(frozen=True, eq=False)
+class Adapters(Struct):
+    runs: Runs
+    reduced: Buffer  # each row times its adapter's `down`
+    ups: list[Matrix]  # without scales
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Struct):
+    x: Buffer
+    runs: Runs
+    matrices: list[Matrix]  # of one shape
+    out: Buffer
+    adapters: Adapters
+    activation: int
+    gated: bool
+    following: Pointer  # the address of the next product's `starts`, and its number of panels
+
+    def precede(self, other: "Product") -> None:
+        if len(other.matrices) == 1:
+            self.following[:] = other.matrices[0].starts.ctypes.data, other.matrices[0].num_panels
+
+
+_NO_RUNS = Runs.empty(1)
+
+
+def product_stage(
+    x: Buffer,
+    runs: Runs,
+    matrices: list[Matrix],
+    out: Buffer,
+    *,
+    adapters: Adapters | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+) -> Stage:
+    adapters = adapters or Adapters(_NO_RUNS, x, matrices)
+    following = np.zeros(2, np.int64)
+    job = Product(x, runs, matrices, out, adapters, ACTIVATIONS[activation], gated, following)
+    return Stage(_product, job, runs.count, matrices[0].num_panels)
+
+
+def _product(job: Product, task: int, thread: Thread) -> int:
+    index, panel = divmod(task, job.matrices[0].num_panels)
+    run = job.runs.table + index * RUN_FIELDS
+    first, count, matrix = run[FIRST_ROW], run[NUM_ROWS], job.matrices[run[MATRIX]]
+    sums, part = stack(FLOAT32, _SUMS_SIZE), stack(FLOAT32, _SUMS_SIZE)
+    ahead = _next_panel(job, task, thread)
+    share = ahead.num_bytes // matrix.num_groups
+    for group in range(matrix.num_groups):
+        x = Rows(row_of(job.x, first) + group * matrix.group_size, job.x.stride)
+        weights, target = _panel(matrix, panel, group), Rows(part if group else sums, PANEL)
+        next_part = Ahead(ahead.address + group * share, share)
+        multiply(matrix.tile, x, count, weights, matrix.num_steps, target, 0, next_part)
+        _scale(matrix, panel, group, target.data, sums, count)
+    _add_adapters(job.adapters, panel, first, count, sums)
+    for row in range(count):
+        _finish(job, sums + row * PANEL, row_of(job.out, first + row), panel)
+    return 0
+
+
+@inline
+def _panel(matrix: Matrix, panel: int, group: int) -> Panel:
+    start = pointer_to(np.int32, matrix.starts[panel])
+    return Panel(start + group * matrix.num_steps * matrix.step_words, matrix.step_words)
+
+
+@inline
+def _extent(starts: Pointer, panel: int) -> Ahead:
+    return Ahead(starts[panel], starts[panel + 1] - starts[panel])
+
+
+@inline
+def _next_panel(job: Product, task: int, thread: Thread) -> Ahead:
+    """The one that this thread is likely to read next, which may be in the next product."""
+    num_panels = job.matrices[0].num_panels
+    num_tasks = job.runs.count[0] * num_panels
+    share_end = (thread.index + 1) * num_tasks // thread.num_threads
+    if task + 1 != share_end and task + 1 < num_tasks:
+        index, panel = divmod(task + 1, num_panels)
+        return _extent(job.matrices[job.runs.table[index * RUN_FIELDS + MATRIX]].starts, panel)
+    if job.following[0] == 0:
+        return Ahead(job.matrices[0].starts[0], 0)
+    share_start = thread.index * job.runs.count[0] * job.following[1] // thread.num_threads
+    return _extent(pointer_to(np.int64, job.following[0]), share_start % job.following[1])
+
+
+@inline
+def _scale(matrix: Matrix, panel: int, group: int, part: Pointer, sums: Pointer, n: int) -> None:
+    """Adds a group's scaled products to the sums, which begin as the bias."""
+    for side in (0, LANES):
+        scale = load(matrix.scales + ((panel * matrix.num_groups + group) * PANEL + side))
+        bias = load(matrix.bias + (panel * PANEL + side)) if present(matrix.bias) else floats(0)
+        for at in range(side, n * PANEL, PANEL):
+            store(sums + at, fma(load(part + at), scale, load(sums + at) if group else bias))
+
+
+@inline
+def _add_adapters(adapters: Adapters, panel: int, first: int, count: int, sums: Pointer) -> None:
+    for index in range(adapters.runs.count[0] if present(adapters.reduced.data) else 0):
+        run = adapters.runs.table + index * RUN_FIELDS
+        start = max(first, run[FIRST_ROW])
+        num_rows = min(first + count, run[FIRST_ROW] + run[NUM_ROWS]) - start
+        if num_rows > 0:
+            up = adapters.ups[run[MATRIX]]
+            x = Rows(row_of(adapters.reduced, start), adapters.reduced.stride)
+            target = Rows(sums + (start - first) * PANEL, PANEL)
+            ahead = _extent(up.starts, min(panel + 1, up.num_panels - 1))
+            multiply(up.tile, x, num_rows, _panel(up, panel, 0), up.num_steps, target, 1, ahead)
+
+
+@inline
+def _finish(job: Product, sums: Pointer, out: Pointer, panel: int) -> None:
+    left, right = _activate(job.activation, load(sums)), load(sums + LANES)
+    if job.gated:
+        store(out + panel * LANES, left * right)
+    else:
+        store(out + panel * PANEL, left)
+        store(out + (panel * PANEL + LANES), _activate(job.activation, right))
+
+
+@inline
+def _activate(activation: int, x: Vector) -> Vector:
+    if activation == _SILU:
+        return x * sigmoid(x)
+    if activation == _GELU_TANH:
+        return x * sigmoid(x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE))
+    return x

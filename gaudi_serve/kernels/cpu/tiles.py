@@ -1,0 +1,208 @@
+"""The innermost loop of every product: rows of activations times one panel.
+
+A tile keeps the sums of `TILE_ROWS` rows in registers. With bfloat16 rows it uses AVX-512 BF16,
+or AMX; with float32 rows, plain multiply-adds. Each sum takes its inputs in order, whatever the
+number of rows, so a row's result never depends on its neighbours.
+
+A few rows decode the panel in registers as they go. More rows first expand it, a piece at a time,
+into a buffer that stays in the first-level cache. Meanwhile the next panel is prefetched, at an
+even pace, so that memory and arithmetic are busy together.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
+from gaudi_serve.kernels.cpu.native.pointers import (
+    Pointer,
+    call,
+    holds,
+    item_bytes,
+    pointer_to,
+    prefetch,
+    stack,
+)
+from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
+from gaudi_serve.kernels.cpu.native.target import HAS_BFLOAT16, LANES, TILE_ROWS
+from gaudi_serve.kernels.cpu.native.vectors import (
+    Vector,
+    dot_pairs,
+    floats,
+    fma,
+    from_bits,
+    load_floats,
+    load_words,
+    store_vector,
+    words,
+)
+from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32
+from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows, decode
+
+_EXPANDED_WORDS = 6 * 1024
+_STEP_SIZE = STEP * PANEL
+_TILE_SIZE = TILE_ROWS * PANEL
+_ANY_NUMBER = 1 << 30
+
+
+class Ahead(NamedTuple):
+    """The memory that will be needed next."""
+
+    address: int
+    num_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Struct):
+    """The addresses of the compiled functions for one format of rows and one of panels."""
+
+    direct: int
+    max_direct_rows: int
+    expand: int
+    plain: int  # for the expanded panel
+    depth_multiple: int = STEP
+
+
+@cache
+def vector_tile(operand: type[np.generic], stored: type[np.generic]) -> Tile:
+    direct = compile_sweep(sweep, operand, stored)
+    if stored is operand:
+        return Tile(direct, _ANY_NUMBER, 0, direct)
+    plain = compile_sweep(sweep, operand, operand)
+    return Tile(direct, TILE_ROWS, compile_expand(operand, stored), plain)
+
+
+def compile_sweep(function: Callable[..., int], operand: type, stored: type) -> int:
+    x, panel, out = _pair(Rows, operand), _pair(Panel, stored), _pair(Rows, FLOAT32)
+    count, ahead = types.int64, types.NamedUniTuple(types.int64, 2, Ahead)
+    return compiled(function, x, count, panel, count, out, count, ahead).address
+
+
+def compile_expand(operand: type, stored: type) -> int:
+    target = numba_type(np.dtype(operand))
+    return compiled(_expand, _pair(Panel, stored), types.int64, target).address
+
+
+def _pair(kind: type, element: type) -> Any:
+    return types.NamedTuple((numba_type(np.dtype(element)), types.int64), kind)
+
+
+@inline
+def multiply(
+    tile: Tile,
+    x: Rows,
+    num_rows: int,
+    panel: Panel,
+    num_steps: int,
+    out: Rows,
+    accumulate: int,
+    ahead: Ahead,
+) -> None:
+    """out[:num_rows, :PANEL] = x[:num_rows, :num_steps * STEP] @ panel, added if `accumulate`."""
+    if num_rows <= tile.max_direct_rows:
+        call(tile.direct, (x, num_rows, panel, num_steps, out, accumulate, ahead))
+        return
+    expanded = Panel(stack(np.int32, _EXPANDED_WORDS), item_bytes(x.data) * PANEL)
+    done, bytes_per_step = 0, ahead.num_bytes // num_steps
+    while done < num_steps:
+        count = min(_EXPANDED_WORDS // expanded.step_words, num_steps - done)
+        piece = Panel(pointer_to(np.int32, panel.data) + done * panel.step_words, panel.step_words)
+        call(tile.expand, (piece, count, expanded.data))
+        rows = Rows(x.data + done * STEP, x.stride)
+        part = Ahead(ahead.address + done * bytes_per_step, count * bytes_per_step)
+        call(tile.plain, (rows, num_rows, expanded, count, out, accumulate + done, part))
+        done += count
+
+
+def _expand(panel: Panel, num_steps: int, target: Pointer) -> int:
+    for step in range(num_steps):
+        decode(panel, step, target + step * _STEP_SIZE)
+    return 0
+
+
+def sweep(
+    x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
+) -> int:
+    num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
+    share, first = ahead.num_bytes // num_tiles, 0
+    for index in range(num_tiles):
+        count = (num_rows - first) // (num_tiles - index)  # even tiles: a thin one would idle
+        rows = Rows(x.data + first * x.stride, x.stride)
+        sums = Rows(out.data + first * out.stride, out.stride)
+        part = Ahead(ahead.address + index * share, share)
+        # With its count a constant, each copy of the tile is unrolled and keeps to registers.
+        if count == 1:
+            _tile(rows, 1, panel, num_steps, sums, accumulate, part)
+        elif count == 2:
+            _tile(rows, 2, panel, num_steps, sums, accumulate, part)
+        elif count == 3:
+            _tile(rows, 3, panel, num_steps, sums, accumulate, part)
+        elif count == 4:
+            _tile(rows, 4, panel, num_steps, sums, accumulate, part)
+        elif count == 5:
+            _tile(rows, 5, panel, num_steps, sums, accumulate, part)
+        elif count == 6 or TILE_ROWS == 6:
+            _tile(rows, 6, panel, num_steps, sums, accumulate, part)
+        elif count == 7:
+            _tile(rows, 7, panel, num_steps, sums, accumulate, part)
+        else:
+            _tile(rows, 8, panel, num_steps, sums, accumulate, part)
+        first += count
+    return 0
+
+
+@inline
+def _tile(
+    x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
+) -> None:
+    sums, weights = stack(FLOAT32, _TILE_SIZE), stack(x.data, _STEP_SIZE)
+    for row in range(TILE_ROWS):
+        for side in (0, LANES):
+            start = floats(0.0)
+            if accumulate and row < num_rows:
+                start = load_floats(out.data + (row * out.stride + side))
+            store_vector(sums + (row * PANEL + side), start)
+    num_lines = item_bytes(panel.data) * PANEL // 16  # of the cache, in a step
+    pace = ahead.num_bytes // (num_steps * num_lines) + 1
+    for step in range(num_steps):
+        for line in range(num_lines):
+            prefetch(ahead.address + (step * num_lines + line) * pace)
+        decode(panel, step, weights)
+        inputs = Rows(x.data + step * STEP, x.stride)
+        _add_products(inputs, num_rows, 0, weights, sums)
+        _add_products(inputs, num_rows, 1, weights, sums)
+        if holds(x.data, FLOAT32):
+            _add_products(inputs, num_rows, 2, weights, sums)
+            _add_products(inputs, num_rows, 3, weights, sums)
+    for row in range(TILE_ROWS):
+        for side in (0, LANES):
+            if row < num_rows:
+                total = load_floats(sums + (row * PANEL + side))
+                store_vector(out.data + (row * out.stride + side), total)
+
+
+@inline
+def _add_products(x: Rows, num_rows: int, word: int, weights: Pointer, sums: Pointer) -> None:
+    """Adds the products of one word of each row with one row of words of the decoded step."""
+    columns = pointer_to(np.int32, weights) + word * PANEL
+    left, right = load_words(columns), load_words(columns + LANES)
+    for row in range(TILE_ROWS):
+        if row < num_rows:
+            value = words(pointer_to(np.int32, x.data + row * x.stride)[word])
+            _add_product(x.data, value, left, sums + row * PANEL)
+            _add_product(x.data, value, right, sums + (row * PANEL + LANES))
+
+
+_dot_pairs = dot_pairs if HAS_BFLOAT16 else inline(lambda _a, _b, sums: sums)  # never reached
+
+
+@inline
+def _add_product(kind: Pointer, a: Vector, b: Vector, sums: Pointer) -> None:
+    if holds(kind, BFLOAT16):
+        store_vector(sums, _dot_pairs(a, b, load_floats(sums)))
+    else:
+        store_vector(sums, fma(from_bits(a), from_bits(b), load_floats(sums)))
