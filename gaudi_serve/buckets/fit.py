@@ -41,7 +41,7 @@ def fit_buckets(
     demand: list[tuple[Shape, float]] = [*prefills.items(), *_drift(decodes, limits).items()]
     demand = sorted(demand, key=lambda item: -item[1])[:_MAX_SHAPES]
     required, general = complete(Buckets((), ()), limits), balanced(limits)
-    unseen = [*required.prefill, *required.decode, *general.prefill, *general.decode]
+    unseen: list[Shape] = [*required.prefill, *required.decode, *general.prefill, *general.decode]
     shapes: list[Shape] = [*unseen, *(shape for shape, _ in demand)]
 
     totals = np.array([0] * len(unseen) + [total for _, total in demand], np.float32)

@@ -1,4 +1,4 @@
-"""A worker that computes nothing, for replaying traces and for timing all that surrounds a model."""
+"""A worker that computes nothing, to replay traces and to time all that surrounds a model."""
 
 from gaudi_serve.messages import FinishReason, SeatToken, StepPlan, StepResult, WorkerSpec
 

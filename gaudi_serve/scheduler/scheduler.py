@@ -56,6 +56,7 @@ class Scheduler:
         self._arrivals = count()
         self._last_worker_left_at = clock()
         self._events: list[Event] = []
+        self._first_events: dict[str, int] = {}  # where each new request's begin among them
         self.tally = Tally()
         self.roster = Roster(self.tally, clock)
         self._planner = Planner(self.roster, self.tally, self._events)
@@ -68,6 +69,7 @@ class Scheduler:
         """Answers with `Queued` or `Failed`. A request that is submitted again starts over."""
         if earlier := self.roster.jobs.get(request.id):
             self.roster.remove(earlier)
+        self._first_events[request.id] = len(self._events)
         job = Job(request, next(self._arrivals), self._clock())
         self.roster.add(job)
         was_accepted = request.was_queued or job.is_resumed or earlier
@@ -83,6 +85,12 @@ class Scheduler:
 
     def take_events(self) -> list[Event]:
         events = self._events[:]
+        if firsts := self._first_events:
+            # Tokens from before a request was submitted again could leave a gap at its frontend.
+            events = [
+                event for i, event in enumerate(events) if i >= firsts.get(event.request_id, 0)
+            ]
+            firsts.clear()
         self._events.clear()
         return events
 
@@ -95,17 +103,15 @@ class Scheduler:
 
     def plan_all(self) -> list[tuple[str, StepPlan]]:
         """Every plan that can be sent now, with its worker's id."""
-        plans = []
-        workers = list(self.roster.workers.values())
-        while workers:
+        plans: list[tuple[str, StepPlan]] = []
+        while True:
             self.roster.dispatch()
             now, num_plans = self._clock(), len(plans)
-            for worker in workers:
+            for worker in self.roster.workers.values():
                 if plan := self._planner.plan(worker, now):
                     plans.append((worker.id, plan))
             if len(plans) == num_plans:
-                break
-        return plans
+                return plans
 
     def commit(self, worker_id: str, result: StepResult) -> None:
         """Take the result of a worker's oldest plan. A removed worker's results are ignored."""
