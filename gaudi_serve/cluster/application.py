@@ -20,6 +20,7 @@ from gaudi_serve.kernels.registry import find_device
 _UNLIMITED = 10**9  # or Serve would queue requests where the scheduler cannot see them
 _HEALTH_CHECK_PERIOD_S = 2
 _TIME_TO_EXIT_S = 5  # after the drain
+_HEAD = "__internal_head__"  # streams live there, so that they survive the loss of any other node
 
 
 def build_from_args(args: dict[str, Any]) -> serve.Application:
@@ -65,19 +66,22 @@ def build_application(
         "logging_config": {"enable_access_log": False, "log_level": "ERROR"},
     }
     scheduler = serve.deployment(
-        SchedulerReplica, name="Scheduler", ray_actor_options={"num_cpus": 0}, **common
+        SchedulerReplica, name="Scheduler", ray_actor_options=_on_node(_HEAD), **common
     ).bind(settings)
     workers = serve.deployment(
         worker_class, name="Worker", **_worker_options(settings), **common
     ).bind(settings, scheduler)
-    here = {f"node:{ray.util.get_node_ip_address()}": 0.001} if endpoint else {}
     return serve.deployment(
         serve.ingress()(IngressReplica),
         name="Ingress",
         num_replicas=settings.ingress_replicas,
-        ray_actor_options={"num_cpus": 0, "resources": here},
+        ray_actor_options=_on_node(ray.util.get_node_ip_address() if endpoint else _HEAD),
         **common,
     ).bind(settings, api_keys, endpoint, scheduler, workers)
+
+
+def _on_node(node: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "resources": {f"node:{node}": 0.001}}
 
 
 def _worker_options(settings: ServerSettings) -> dict[str, Any]:

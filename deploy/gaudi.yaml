@@ -1,0 +1,13 @@
+# One Gaudi card, on a node started with:  ray start --head --resources '{"HPU": 1}'
+http_options:
+  host: 127.0.0.1  # Serve's default is every interface: set an API key before you widen this
+  port: 8000
+
+applications:
+  - name: llama
+    route_prefix: /
+    import_path: gaudi_serve.cluster:build_app
+    args:
+      model: meta-llama/Llama-3.1-8B-Instruct
+      device: hpu
+      max_model_len: 8192  # the model's own 131,072 would spread the buckets thin
