@@ -23,7 +23,9 @@ class Workload:
     num_shared_tokens: int = 0  # every prompt starts with these, before its own
     rate: float | None = None  # Poisson arrivals a second; None is a closed loop
 
-    def resized(self, num_requests: int | None, num_clients: int | None, rate: float | None) -> Self:
+    def resized(
+        self, num_requests: int | None, num_clients: int | None, rate: float | None
+    ) -> Self:
         """With more requests than it has, the lengths repeat."""
         requests = list(islice(cycle(self.requests), num_requests or len(self.requests)))
         return replace(
