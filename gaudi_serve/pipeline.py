@@ -60,7 +60,7 @@ class Pipeline:
         """
         with self._lock, _ending(streamer):
             inputs = Prompts.parse({"prompt": prompts}).each()
-            each_params = _for_each(params or SamplingParams(), len(inputs), "params")
+            each_params = _each_params(params, len(inputs))
             if chats is None and self._chat and inputs and isinstance(inputs[0], str):
                 chats = [self._chat]
             if chats is not None:
@@ -86,7 +86,7 @@ class Pipeline:
                 Conversation.parse({**options, "messages": messages})
                 for messages in ([conversations] if is_one else conversations)
             ]
-            each_params = _for_each(params or SamplingParams(), len(parsed), "params")
+            each_params = _each_params(params, len(parsed))
             prompts = list(map(self._frontend.chat_prompt, parsed, each_params))
             return self._run(prompts, each_params, streamer, adapter)
 
@@ -154,7 +154,7 @@ class Pipeline:
         bar = tqdm(total=len(runs), delay=_PROGRESS_DELAY_S, disable=not shows_progress or None)
         with bar, ExitStack() as aborts:
             for run in runs:
-                aborts.callback(run.job.abort)
+                aborts.callback(run.close)
                 run.job.start(self._engine, partial(changed.setdefault, run))
             while running:
                 self._engine.step()
@@ -184,9 +184,15 @@ class _Run:
             is_last = generation.finish_reason is not None
             parts = self._parsers[generation.index].feed(generation.take().text, is_last)
             self._parts[generation.index] += parts
-            text = joined(parts, Kind.CONTENT)
-            if text and self._put is not None and self._put(text):
-                generation.end(FinishReason.ABORT)
+            if self._put is not None and (text := joined(parts, Kind.CONTENT)):
+                put, self._put = self._put, None  # a streamer that raises is not called again
+                should_stop, self._put = put(text), put
+                if should_stop:
+                    generation.end(FinishReason.ABORT)
+
+    def close(self) -> None:
+        self.job.abort()
+        self.read()
 
     def result(self) -> Result:
         generations = self.job.generations
@@ -201,6 +207,10 @@ def _ending(streamer: Streamers) -> ExitStack:
         if end := getattr(one, "end", None):
             stack.callback(end)
     return stack
+
+
+def _each_params(params: Params, count: int) -> list[SamplingParams]:
+    return list(map(SamplingParams.parse, _for_each(params or SamplingParams(), count, "params")))
 
 
 def _for_each(value: object, count: int, name: str) -> list[Any]:

@@ -43,7 +43,7 @@ class Checked(BaseModel):
             path.append(cause.field)
         field = ".".join(path)
         reason = problem["msg"].removeprefix("Value error, ")
-        raise InvalidRequestError(f"{field or 'the body'}: {reason}", field or None)
+        raise InvalidRequestError(f"{field}: {reason}" if field else reason, field or None)
 
 
 def invalid(field: str, reason: str) -> InvalidRequestError:

@@ -9,35 +9,39 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from gaudi_serve.frontend.conversation import Function
-from gaudi_serve.frontend.formats import END_THINK, THINK, ReplyFormat, Thinking, ToolFormat
+from gaudi_serve.frontend.formats import END_THINK, THINK, ReplyFormat, Thinking
 from gaudi_serve.frontend.params import StructuredOutputs
 
 MAX_GRAMMAR_LENGTH = 2**20
 MAX_GBNF_LENGTH = 2**16  # it is translated in Python
 
+_ANY_TEXT = "/(?s:.*)/"
+_NO_OBJECT = r"/[^{\s](?s:.*)/"
+_ASCII_CLASSES = "dws"  # what \d, \w and \s mean in JSON Schema, and to most users
 # Where any amount of white space is allowed, a model may write nothing else.
 _TIGHT = {"whitespace_flexible": False}
 _SPACED = _TIGHT | {"item_separator": ", ?", "key_separator": ": ?"}
 
 
 def write_grammar(
-    structure: StructuredOutputs | None, reply: ReplyFormat | None, added_tokens: Mapping[str, int]
+    structure: StructuredOutputs | None, reply: ReplyFormat, added_tokens: Mapping[str, int]
 ) -> str:
     """Raises ValueError if the constraint cannot be read."""
     rules = {}
-    answers = []
-    if structure and not (reply and reply.must_call):
-        rules["content"] = _structure(structure)
-        answers.append("content")
-    if reply and reply.functions:
-        rules |= _call_rules(reply, added_tokens)
-        answers.append("calls")
-    rules["start"] = f"({' | '.join(answers)})"
-    if reply and reply.thinking is not Thinking.NO:
-        rules |= _thought_rules(added_tokens)
-        opening = _literal(THINK, added_tokens)
-        thought = "thought" if reply.thinking is Thinking.BEGUN else f"({opening} thought)?"
-        rules["start"] = f"{thought} {rules['start']}"
+    if reply.functions:
+        follows_text = not (structure or reply.must_call)
+        rules |= _call_rules(reply, added_tokens, follows_text)
+    if not reply.must_call:
+        free_text = _NO_OBJECT if reply.tool_format.may_omit_marker else _ANY_TEXT
+        rules["content"] = _structure(structure) if structure else free_text
+    answer = " | ".join(name for name in ("content", "calls") if name in rules)
+    thought = ""
+    if reply.thinking is not Thinking.NO:
+        rules |= _text_up_to(END_THINK, "thought", added_tokens)
+        thought = r"thought /\n{1,2}/?"
+        if reply.thinking is Thinking.POSSIBLE:
+            thought = f"({_literal(THINK, added_tokens)} {thought})?"
+    rules["start"] = f"{thought} ({answer})"
     grammar = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
     if len(grammar) > MAX_GRAMMAR_LENGTH:
         raise ValueError(f"it is longer than {MAX_GRAMMAR_LENGTH} characters")
@@ -46,7 +50,7 @@ def write_grammar(
 
 def _structure(structure: StructuredOutputs) -> str:
     if structure.regex is not None:
-        return f"/{regex_to_lark(structure.regex)}/" if structure.regex else '""'
+        return f"/{regex_to_lark(structure.regex, _ASCII_CLASSES)}/" if structure.regex else '""'
     if structure.choice is not None:
         # As one regular expression, their number is not limited by the parser's width.
         return f"/{regex_to_lark('(?:' + '|'.join(map(_escape, structure.choice)) + ')', '')}/"
@@ -86,30 +90,35 @@ def _arguments(function: Function) -> str:
     return _json(schema | function.parameters, _SPACED)
 
 
-def _call_rules(reply: ReplyFormat, added_tokens: Mapping[str, int]) -> dict[str, str]:
+def _call_rules(
+    reply: ReplyFormat, added_tokens: Mapping[str, int], follows_text: bool
+) -> dict[str, str]:
     if reply.is_named:
         return {"calls": _arguments(reply.functions[0])}
-    form: ToolFormat = reply.tool_format
+    form = reply.tool_format
 
     def spell(text: str) -> str:
         pieces = re.split(f"({'|'.join(map(re.escape, form.markers))})", text)
         return " ".join(_literal(piece, added_tokens) for piece in pieces if piece)
 
-    calls = (
-        f"{spell(form.head.replace('NAME', one.name))} {_arguments(one)} {spell(form.tail)}"
-        for one in reply.functions
-    )
+    def call(function: Function) -> str:
+        is_enforced = function.strict or reply.must_call
+        arguments = _arguments(function) if is_enforced else _json({"type": "object"}, _SPACED)
+        return f"{spell(form.head.replace('NAME', function.name))} {arguments} {spell(form.tail)}"
+
+    rules = {"call": " | ".join(map(call, reply.functions))}
+    opening = spell(form.opening)
+    if follows_text and not form.may_omit_marker:
+        rules |= _text_up_to(form.markers[0], "preface", added_tokens)
+        opening = f"preface {spell(form.opening.removeprefix(form.markers[0]))}"
     more = f"({spell(form.separator)} call)*" if reply.is_parallel else ""
-    return {
-        "call": " | ".join(calls),
-        "calls": f"{spell(form.opening)} call {more} {spell(form.closing)}",
-    }
+    return rules | {"calls": f"{opening} call {more} {spell(form.closing)}"}
 
 
-def _thought_rules(added_tokens: Mapping[str, int]) -> dict[str, str]:
-    text = f"/(?s:.*)/ {_literal(END_THINK, added_tokens)}"
-    name = "thought_text" if END_THINK in added_tokens else "thought_text[lazy]"
-    return {name: text, "thought": r"thought_text /\n{1,2}/?"}
+def _text_up_to(marker: str, name: str, added_tokens: Mapping[str, int]) -> dict[str, str]:
+    """A marker that is a token of its own matches no text. Any other must end the text at once."""
+    head = name if marker in added_tokens else f"{name}[lazy]"
+    return {head: f"{_ANY_TEXT} {_literal(marker, added_tokens)}"}
 
 
 def _literal(text: str, added_tokens: Mapping[str, int]) -> str:

@@ -51,6 +51,9 @@ class Function(Checked):
     description: str | None = None
     parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
 
+    strict: bool = Field(default=False, exclude=True)
+    """Keep the arguments to their schema even when the model chose to call."""
+
 
 class Tool(Checked):
     type: Literal["function"] = "function"

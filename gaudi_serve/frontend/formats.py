@@ -88,6 +88,10 @@ class ReplyFormat:
     is_parallel: bool = True
 
     @property
+    def constrains_calls(self) -> bool:
+        return self.must_call or any(function.strict for function in self.functions)
+
+    @property
     def markers(self) -> tuple[str, ...]:
         """The tokens that the parser must see, even where special tokens are skipped."""
         thinking = () if self.thinking is Thinking.NO else (THINK, END_THINK)

@@ -2,9 +2,9 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -16,21 +16,15 @@ from gaudi_serve.frontend.formats import ReplyFormat
 from gaudi_serve.frontend.generation import Generation, Prompt
 from gaudi_serve.frontend.job import Job
 from gaudi_serve.frontend.params import SamplingParams
-from gaudi_serve.frontend.resolve import Resolver
+from gaudi_serve.frontend.resolve import ContextLengthError, Resolver
 from gaudi_serve.frontend.template import ChatTemplate
 from gaudi_serve.frontend.trial import GrammarTrials
 from gaudi_serve.frontend.vocabulary import Detokenizer, Vocabulary
 from gaudi_serve.grammar import TokenizerSpec
-from gaudi_serve.messages import Request, Sampling
+from gaudi_serve.messages import Request
 
 if TYPE_CHECKING:
     from gaudi_serve.models.checkpoint import Checkpoint
-
-
-@dataclass(frozen=True)
-class Caller:
-    account: str = ""  # stands for the API key
-    user: str = ""
 
 
 class Frontend:
@@ -82,17 +76,18 @@ class Frontend:
         params: SamplingParams,
         *,
         name: str | None = None,
-        caller: Caller = Caller(),
+        account: str = "",
+        user: str = "",
         adapter: int | None = None,
         default_max_tokens: int | None = None,
     ) -> Job:
         """`params.n` generations for each prompt. The prompts are all text, or one chat."""
         name = name or secrets.token_hex(16)
-        reply = prompts[0].reply
+        reply = prompts[0].reply or ReplyFormat()
         shared = structs.replace(
             self.resolver.sampling(params), grammar=self._grammar(params, reply), adapter=adapter
         )
-        salt = hashlib.sha256(f"{caller.account}\0{params.cache_salt}".encode()).digest()
+        salt = hashlib.sha256(f"{account}\0{params.cache_salt}".encode()).digest()
         hidden = self._hidden_tokens(params, reply)
         job = Job([self._fit(prompt, params) for prompt in prompts])
         for prompt in job.prompts:
@@ -100,7 +95,7 @@ class Frontend:
             max_tokens = self.resolver.max_tokens(params, length, default_max_tokens)
             for choice in range(params.n):
                 index = len(job.generations)
-                sampling: Sampling = structs.replace(
+                sampling = structs.replace(
                     shared, max_tokens=max_tokens, seed=_seed(params.seed, choice)
                 )
                 request = Request(
@@ -109,11 +104,11 @@ class Frontend:
                     length,
                     sampling,
                     cache_salt=salt,
-                    account=caller.account,
-                    user=caller.user,
+                    account=account,
+                    user=user,
                     priority=params.priority,
                 )
-                text = Detokenizer(self.vocabulary, hidden, bool(reply and reply.starts_message))
+                text = Detokenizer(self.vocabulary, hidden, reply.starts_message)
                 job.generations.append(Generation(job, index, prompt, request, params, text))
         return job
 
@@ -124,7 +119,7 @@ class Frontend:
             return
         if len(text) > limit * self.vocabulary.max_token_length:
             reason = f"{len(text)} characters exceed the maximum context length of {limit} tokens"
-            raise invalid(field, reason)
+            raise ContextLengthError(f"{field}: {reason}", field)
 
     def _fit(self, prompt: Prompt, params: SamplingParams) -> Prompt:
         token_ids = self.resolver.prompt(
@@ -133,24 +128,23 @@ class Frontend:
         is_whole = len(token_ids) == len(prompt.token_ids)
         return prompt if is_whole else replace(prompt, token_ids=token_ids, text=None)
 
-    def _hidden_tokens(self, params: SamplingParams, reply: ReplyFormat | None) -> frozenset[int]:
+    def _hidden_tokens(self, params: SamplingParams, reply: ReplyFormat) -> frozenset[int]:
         if not params.skip_special_tokens:
             return frozenset()
-        special, markers = self.vocabulary.special_token_ids, reply.markers if reply else ()
-        shown: set[Any] = {self.vocabulary.added_token_ids.get(marker) for marker in markers}
+        special = self.vocabulary.special_token_ids
+        shown = set(map(self.vocabulary.added_token_ids.get, reply.markers))
         return special - shown if shown else special
 
-    def _grammar(self, params: SamplingParams, reply: ReplyFormat | None) -> str | None:
-        must_call = reply is not None and reply.must_call
+    def _grammar(self, params: SamplingParams, reply: ReplyFormat) -> str | None:
         structure = params.structured_outputs
-        if not (structure or must_call):
+        if not (structure or reply.constrains_calls):
             return None
         try:
             grammar = write_grammar(structure, reply, self.vocabulary.added_token_ids)
             if reason := self._trials.find_error(grammar):
                 raise ValueError(reason)
         except (ValueError, RecursionError) as error:
-            field = structure.field if structure and not must_call else "tools"
+            field = structure.field if structure and not reply.must_call else "tools"
             raise invalid(field, f"this cannot be enforced: {error!s:.400}") from None
         return grammar
 

@@ -1,5 +1,6 @@
 """One choice of one prompt: what it has received so far, and its text."""
 
+import weakref
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -77,7 +78,7 @@ class Generation:
         self.stop_reason: str | int | None = None  # the stop string or stop token that was met
         self.failure: Failed | None = None
 
-        self._owner = owner
+        self._owner = weakref.proxy(owner)  # so that a finished job is freed at once
         self._request = request
         self._params = params
         self._detokenizer = detokenizer

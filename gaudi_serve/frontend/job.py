@@ -7,6 +7,10 @@ from gaudi_serve.frontend.generation import Generation, Prompt, Usage
 from gaudi_serve.messages import Failed, FinishReason
 
 
+def _ignore() -> None:
+    pass
+
+
 class Job:
     def __init__(self, prompts: list[Prompt]) -> None:
         self.prompts = prompts
@@ -15,7 +19,7 @@ class Job:
         self._changed: dict[Generation, None] = {}  # a set that keeps its order
         self._num_queued = self._num_ended = 0
         self._engine: Engine | None = None
-        self._on_change: Callable[[], object] = lambda: None
+        self._on_change: Callable[[], object] = _ignore
 
     def start(self, engine: Engine, on_change: Callable[[], object]) -> None:
         """`on_change` is called when a generation is queued, has something to take, or ends."""
@@ -73,3 +77,5 @@ class Job:
         self._num_ended += 1
         self.failure = self.failure or generation.failure
         self.note_output(generation)
+        if self.has_ended:
+            self._on_change = _ignore  # which may well refer to this job

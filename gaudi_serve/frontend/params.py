@@ -128,7 +128,7 @@ class Prompts(Checked):
 
 
 class SamplingParams(SamplingFields):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", frozen=True)
 
     logprobs: NumLogprobs | None = None
     """Score each generated token, and report this many of the likeliest beside it."""

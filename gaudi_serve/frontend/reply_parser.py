@@ -76,6 +76,8 @@ class ReplyParser:
         self._text += text
         self._has_ended = is_last
         next(self._reading, None)
+        if is_last:
+            self._reading.close()
         parts, self._parts = self._parts, []
         return parts
 

@@ -7,6 +7,7 @@ The two sides exchange lines of JSON: first the tokenizer, then a grammar and it
 """
 
 import json
+import re
 import resource
 import signal
 import subprocess
@@ -107,4 +108,11 @@ def serve() -> None:
 def _answer(grammars: Grammars) -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # its signal ends the process
-        print(json.dumps(grammars.compile(json.loads(line)).get_error()), flush=True)
+        print(json.dumps(_plain(grammars.compile(json.loads(line)).get_error())), flush=True)
+
+
+def _plain(error: str) -> str:
+    """Without the places and excerpts, which are of a grammar that the user has not seen."""
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    return re.sub(r"^(at )?\d+\(\d+\): |\n +\d+ \|.*|\n<non-verbose/>", "", error, flags=re.DOTALL)

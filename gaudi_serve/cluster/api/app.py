@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,6 +25,7 @@ from gaudi_serve.cluster.api.errors import ApiError
 from gaudi_serve.cluster.api.exchange import HUNG_UP, Exchange, Pacer, log
 from gaudi_serve.cluster.api.keys import Keys
 from gaudi_serve.cluster.api.reply import Json, Service
+from gaudi_serve.cluster.page import add_page
 from gaudi_serve.config import ServerSettings
 from gaudi_serve.errors import InvalidRequestError
 from gaudi_serve.frontend.engine import Engine
@@ -64,6 +66,7 @@ def build_api(
     app.get("/health")(routes.health)
     app.get("/live")(routes.live)
     app.get("/metrics")(routes.metrics)
+    add_page(app)
 
     openapi.describe(app, bodies, open_paths={"/health", "/live", "/metrics"})
     for fault in ApiError, InvalidRequestError, HTTPException, ConnectionError, ClientDisconnect:
@@ -85,6 +88,8 @@ class _Routes:
         self._keys = keys
         self._max_body_bytes = max_body_bytes
         self._pacer = Pacer()
+        self._text_threads = ThreadPoolExecutor(4, "text")
+        self._grammar_threads = ThreadPoolExecutor(32, "grammar")  # which mostly wait for a trial
         self._started = int(time.time())
 
     def generator(self, path: str) -> Callable[[Request], Any]:
@@ -147,9 +152,12 @@ class _Routes:
     ) -> _Result:
         body = await read_body(request, self._max_body_bytes)
         values = parse_object(body)
-        if len(body) <= _MAX_INLINE_BYTES and not any(map(values.get, _GRAMMAR_FIELDS)):
+        has_grammar = any(map(values.get, _GRAMMAR_FIELDS))
+        if len(body) <= _MAX_INLINE_BYTES and not has_grammar:
             return handler(self._service, values)
-        return await asyncio.to_thread(handler, self._service, values)
+        threads = self._grammar_threads if has_grammar else self._text_threads
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(threads, handler, self._service, values)
 
     def _card(self, name: str) -> Json:
         base = self._service.model_name

@@ -13,13 +13,16 @@ from gaudi_serve.cluster.api.fields import GenerationBody
 from gaudi_serve.cluster.api.logprobs import LogprobsWriter
 from gaudi_serve.errors import StartupError
 from gaudi_serve.frontend.checked import Checked, invalid
-from gaudi_serve.frontend.frontend import Caller, Frontend
+from gaudi_serve.frontend.frontend import Frontend
 from gaudi_serve.frontend.generation import Generation, Output, Prompt, Usage
 from gaudi_serve.frontend.params import SamplingParams
+from gaudi_serve.messages import Request
 
 Json = dict[str, Any]
 
-MAX_JOB_TOKENS = 2**22  # of all prompts, times n
+# Of all choices together.
+MAX_PROMPT_TOKENS = 2**22
+MAX_SCORES = 2**22
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,16 @@ class Reply(ABC):
         self.is_streamed = body.stream
         self.params = self._params()
         prompts = self._prompts(service.frontend)
-        if sum(len(prompt.token_ids) for prompt in prompts) * body.n > MAX_JOB_TOKENS:
-            raise invalid("n", f"the prompts' tokens, times n, are more than {MAX_JOB_TOKENS}")
         self.job = service.frontend.job(
             prompts,
             self.params,
             name=f"{self.id}-{name}" if body.request_id else self.id,  # a client may repeat its id
-            caller=Caller(account, body.user),
+            account=account,
+            user=body.user,
             adapter=adapter,
             default_max_tokens=self.default_max_tokens,
         )
+        _check_size([generation.request for generation in self.job.generations])
         self._logprobs = LogprobsWriter(
             service.frontend.vocabulary, body.return_tokens_as_token_ids
         )
@@ -158,6 +161,20 @@ class ChoicesReply(Reply):
 
     def _usage(self) -> Json:
         return _usage(self.job.usage())
+
+
+def _check_size(requests: list[Request]) -> None:
+    num_prompt_tokens = sum(request.num_prompt_tokens for request in requests)
+    if num_prompt_tokens > MAX_PROMPT_TOKENS:
+        raise invalid("n", f"the prompts' tokens, times n, are more than {MAX_PROMPT_TOKENS}")
+    sampling, num_scores = requests[0].sampling, 0
+    if sampling.prompt_logprobs is not None:
+        num_scores += num_prompt_tokens * (1 + sampling.prompt_logprobs)
+    if sampling.logprobs is not None:
+        num_scores += sum(one.sampling.max_tokens for one in requests) * (1 + sampling.logprobs)
+    if num_scores > MAX_SCORES:
+        reason = f"the answer could hold more than {MAX_SCORES}; lower max_tokens or n"
+        raise invalid("logprobs", reason)
 
 
 def _usage(usage: Usage) -> Json:

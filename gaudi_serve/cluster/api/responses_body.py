@@ -64,7 +64,7 @@ class _OfFunction(Checked):
 
 
 class FunctionTool(Function, _OfFunction):
-    strict: bool | None = None
+    pass
 
 
 class ChosenFunction(NamedFunction, _OfFunction):
@@ -125,7 +125,7 @@ class ResponsesBody(GenerationBody):
         return Conversation.parse(
             {
                 "messages": messages,
-                "tools": [{"function": tool.model_dump()} for tool in self.tools],
+                "tools": [{"function": vars(tool)} for tool in self.tools],
                 "tool_choice": choice if isinstance(choice, str) else {"function": vars(choice)},
                 "parallel_tool_calls": self.parallel_tool_calls,
                 "reasoning_effort": self.reasoning.effort,
