@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -50,8 +51,13 @@ def gaudi_environment(
         "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": f"{BRIDGE}{os.pathsep}{folder}",
         "XDG_CACHE_HOME": str(folder / "cache"),
+        "OMP_NUM_THREADS": "1",  # a second thread would only spin, on a busy machine
         "HF_HOME": _hub_home(),
     }
+
+
+def is_card_busy(folder, module):
+    return subprocess.run(["flock", "-sn", Path(folder, f"card{module}"), "true"]).returncode != 0
 
 
 def _hub_home():
@@ -74,6 +80,8 @@ def gaudi_machine(folder, **machine):
         patch.dict(os.environ, gaudi_environment(folder, **machine)),
         patch.object(sys, "path", [str(BRIDGE), str(folder), *sys.path]),
     ):
+        num_threads = torch.get_num_threads()
+        torch.set_num_threads(1)
         plugin.prepare()
         sys.modules.update(_modules)
         import habana_frameworks
@@ -84,6 +92,7 @@ def gaudi_machine(folder, **machine):
             yield card
         finally:
             card.close()
+            torch.set_num_threads(num_threads)
             torch.compiler.reset()
             for name in [name for name in sys.modules if name.startswith("habana_frameworks")]:
                 _modules[name] = sys.modules.pop(name)

@@ -6,6 +6,8 @@ import sys
 from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from gaudi_serve.kernels.hpu.cards import NO_CARD, Card, list_cards
 from gaudi_serve.kernels.registry import DeviceError, Finding
 
@@ -116,8 +118,7 @@ def _cache_problem(folder: Path) -> str | None:
 
 
 def _recipe_root() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(caches, "gaudi-serve", "recipes").absolute()
+    return user_cache_path("gaudi-serve").absolute() / "recipes"
 
 
 def _release(full_version: str) -> str:

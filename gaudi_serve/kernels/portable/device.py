@@ -70,4 +70,5 @@ class PortableDevice:
 
 
 def _pad_rows(x: Tensor, num_rows: int) -> Tensor:
-    return F.pad(x, (0, 0, 0, max(0, num_rows - x.shape[0])))
+    x = x[:num_rows]  # a bucket may be larger than any batch
+    return F.pad(x, (0, 0, 0, num_rows - x.shape[0]))

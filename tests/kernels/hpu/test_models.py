@@ -1,20 +1,26 @@
 """Each family through the real HPU device, under the double, against transformers."""
 
 import pytest
+import torch
 
 from gaudi_serve.kernels.hpu import plugin
 from tests.support.device_check import check_case
 from tests.support.gaudi import gaudi_machine
-from tests.support.model_cases import CASES
+from tests.support.model_cases import CASES, FAMILIES
+
+# Tracing takes a second or two. The other cases differ from these only in sizes and weights, so
+# they go through the bridge's ops untraced.
+TRACED = {*FAMILIES, "fp8_blocks", "adapter_on_int8"}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _machine(tmp_path_factory):
-    """One for all, so that cases share the graphs that they can."""
+    """One for all, so that the cases share the graphs that they can."""
     with gaudi_machine(tmp_path_factory.mktemp("gaudi"), name="GAUDI3"):
         yield
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_equals_transformers(name, tmp_path):
-    check_case(CASES[name](tmp_path), plugin.load())
+    with torch.compiler.set_stance("default" if name in TRACED else "force_eager"):
+        check_case(CASES[name](tmp_path), plugin.load())

@@ -35,6 +35,7 @@ class Card:
     def __init__(self):
         self.is_open = False
         self.is_warm = False  # a test sets it, to forbid compiles
+        self.is_in_graph = False
         self.num_compiles = self.num_cpu_fallbacks = self.num_waits = 0
         self.used_bytes = self.peak_bytes = self.workspace_bytes = 0
         self._copies_to_host = []
@@ -107,6 +108,7 @@ class Card:
         return self.adopt(tensor.clone())
 
     def _download(self, tensor, non_blocking=False):
+        require(not self.is_in_graph, "it reads back to the host inside a graph")
         copy = torch.full_like(tensor, 111)  # junk, until the host has waited
         self._copies_to_host.append((copy, tensor.clone()))
         if not non_blocking:

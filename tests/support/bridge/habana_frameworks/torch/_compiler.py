@@ -1,5 +1,7 @@
 """`hpu_backend`: the real Dynamo traces each graph, and its first run is inspected op by op."""
 
+from unittest.mock import patch
+
 import torch
 from torch._dynamo.exc import Unsupported
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -78,7 +80,7 @@ def hpu_backend(graph, example_inputs):
         require(all(map(is_on_card, inputs)), "an input comes from the host or from an eager op")
         if is_inspected and not has_fp8_cache:
             return [card.adopt(x) for x in graph(*inputs)]
-        with Inspection() as inspection:
+        with Inspection() as inspection, patch.object(card, "is_in_graph", True):
             outputs = graph(*inputs)
         card.grow_workspace(inspection.scratch_bytes)
         is_inspected = True
