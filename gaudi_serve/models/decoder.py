@@ -14,7 +14,7 @@ from gaudi_serve.kernels.interface import (
 )
 from gaudi_serve.messages import Progress
 from gaudi_serve.models.checkpoint import Checkpoint
-from gaudi_serve.models.tensors import OnProgress
+from gaudi_serve.models.tensors import OnProgress, release_freed_memory
 from gaudi_serve.models.weights import Weights
 
 
@@ -69,6 +69,7 @@ class Decoder:
             on_progress(Progress("load", index + 1, model.num_layers))
         final_norm = weights.norm(model.names.root + model.names.final_norm)
         self._final_norm = kernels.region(kernels.norm(final_norm))
+        release_freed_memory()
 
         self.attentions = builder.attentions
         kv_size = weights.num_kv_heads * model.head_size

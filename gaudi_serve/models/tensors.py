@@ -1,5 +1,6 @@
 """The tensors in a checkpoint's safetensors files."""
 
+import ctypes
 import re
 from collections.abc import Callable, Collection
 from functools import partial
@@ -118,6 +119,12 @@ class Tensors:
             tensor = tensor[place.expert]
         self._mapped_bytes += tensor.nbytes
         return tensor
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the passing copies of weights for reuse: some 200 MB for a billion of them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _open(path: Path) -> Any:
