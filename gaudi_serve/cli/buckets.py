@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from pydantic import Field, PositiveInt
 
-from gaudi_serve.buckets.shapes import Buckets, ShapeLimits
+from gaudi_serve.buckets.shapes import ShapeLimits
 from gaudi_serve.cli.flags import setting_flags
 from gaudi_serve.config.scheduling import BucketSettings
 from gaudi_serve.errors import StartupError
@@ -84,10 +84,10 @@ def buckets(
         flags if is_fitted else {**flags, "bucket_strategy": strategy.value}
     )
     limits = _limits(settings)
-    rows, num_skipped = _read_trace(trace, limits) if trace else ([], 0)
+    rows, num_skipped = _usable_rows(trace, limits) if trace else ([], 0)
     num_clients = clients or limits.max_num_seqs
 
-    chosen: Buckets = build_buckets(settings, limits)  # which also checks max_graphs
+    chosen = build_buckets(settings, limits)  # which also checks max_graphs
     if is_fitted:
         chosen = fit_to_trace(
             rows, num_clients, limits, settings.max_graphs or _DEFAULT_FITTED_GRAPHS
@@ -113,16 +113,11 @@ def _limits(settings: CardSettings) -> ShapeLimits:
     return limits
 
 
-def _read_trace(path: Path, limits: ShapeLimits) -> tuple[list["TraceRow"], int]:
+def _usable_rows(path: Path, limits: ShapeLimits) -> tuple[list["TraceRow"], int]:
     """The rows that can be served, and how many cannot."""
-    from gaudi_serve.scheduler.trace import parse_trace
+    from gaudi_serve.scheduler.trace import read_trace
 
-    try:
-        rows = parse_trace(path.read_text("utf-8-sig", errors="replace"))
-    except OSError as error:
-        raise StartupError(f"cannot read the trace {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise StartupError(f"trace {path}: {error}") from None
+    rows = read_trace(path)
     usable = [row for row in rows if row.num_prompt_tokens and sum(row) <= limits.max_model_len]
     num_skipped = len(rows) - len(usable)
     unusable = f"an empty prompt or more than {limits.max_model_len} tokens"

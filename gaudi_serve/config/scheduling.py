@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from gaudi_serve.config.base import SettingsGroup
 
@@ -12,7 +12,7 @@ class BucketSettings(SettingsGroup):
     bucket_strategy: Literal["balanced", "exponential", "linear"] = "balanced"
     """How to choose the shapes that a worker warms up."""
 
-    max_graphs: PositiveInt | None = None
+    max_graphs: int | None = Field(default=None, ge=1, le=50_000)
     """The most buckets that a worker warms up. Default: 130 for `balanced`, else no limit."""
 
     bucket_file: Path | None = None

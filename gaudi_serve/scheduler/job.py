@@ -36,10 +36,6 @@ class Job:
         return len(self.request.token_ids) > self.request.num_prompt_tokens
 
     @property
-    def has_started(self) -> bool:
-        return self.started_at is not None or self.is_resumed
-
-    @property
     def runs_alone(self) -> bool:
         return self.num_deaths >= _DEATHS_TO_RUN_ALONE
 

@@ -9,10 +9,13 @@ from gaudi_serve.scheduler.worker import Seat, Worker
 
 # A cached prefix must save this many tokens to be worth one more neighbour.
 _TOKENS_PER_NEIGHBOUR = 128
+# For each token that it saves, a job waits behind this many. Waiting delays only the job itself,
+# while computing the prefix again delays everyone, and pushes other prefixes out.
+_PATIENCE = 4
 
 
 class Offer(NamedTuple):
-    cost: int  # tokens to prefill before the job's first one, plus the worker's load
+    cost: int  # in tokens: the job's own, and what the worker already has
     worker: Worker
     prefix: list[int]
 
@@ -23,8 +26,8 @@ def best_offer(job: Job, workers: Iterable[Worker]) -> Offer | None:
 
 
 def would_start_soon(worker: Worker, num_cached_tokens: int = 0) -> bool:
-    """A job binds late: to the next step, or to a wait no longer than its cached prefix saves."""
-    return worker.backlog < worker.spec.max_num_batched_tokens + num_cached_tokens
+    """A job binds late: to the next step, or to a wait that its cached prefix is worth."""
+    return worker.backlog < worker.spec.max_num_batched_tokens + _PATIENCE * num_cached_tokens
 
 
 def choose_victim(seats: Iterable[Seat]) -> Seat:
@@ -40,5 +43,5 @@ def _offer(job: Job, worker: Worker) -> Offer | None:
     num_cached_tokens = len(prefix) * worker.spec.block_size
     if not (would_start_soon(worker, num_cached_tokens) and worker.has_blocks(job, prefix)):
         return None
-    num_tokens = worker.backlog + len(job.token_ids) - num_cached_tokens
+    num_tokens = worker.backlog // _PATIENCE + len(job.token_ids) - num_cached_tokens
     return Offer(num_tokens + _TOKENS_PER_NEIGHBOUR * len(worker.seats), worker, prefix)

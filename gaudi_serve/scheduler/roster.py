@@ -49,11 +49,9 @@ class Roster:
         """Seat jobs in the queue's order. None overtakes the first, so a long one never starves."""
         if not self.queue:
             return
-        ready = self.ready_workers
+        workers = self.ready_workers or self.workers.values()  # a draining one is the last resort
         while self.queue:
             job = self.queue.first()
-            # With no worker to move to, a stream in progress finishes on a draining one.
-            workers = ready if ready or not job.has_started else self.workers.values()
             if offer := best_offer(job, workers):
                 self._seat(job, offer.worker, offer.prefix)
             elif not self._displace_rival(job):
@@ -71,7 +69,7 @@ class Roster:
     def _seat(self, job: Job, worker: Worker, prefix: list[int]) -> None:
         self.queue.start(job)
         self.seats[job] = worker.seat(job, prefix)
-        if not job.has_started:  # a tenant does not pay for a second attempt
+        if job.started_at is None:  # a tenant does not pay for a second attempt
             self.queue.charge(job, len(job.token_ids) - len(prefix) * worker.spec.block_size)
 
     def _displace_rival(self, job: Job) -> bool:
@@ -80,7 +78,7 @@ class Roster:
         if rival is None:
             return False
         seat = self.seats[rival]
-        if seat.worker.is_draining or not would_start_soon(seat.worker):
+        if not would_start_soon(seat.worker):
             return False
         self._preempt(seat)
         return True

@@ -132,7 +132,7 @@ class Scheduler:
         self._move_from_draining()
 
     def drain_worker(self, worker_id: str) -> None:
-        """Move its requests as soon as another worker is ready. Until then they run on."""
+        """Move its requests as soon as another worker is ready. Until then it serves on."""
         if worker := self.roster.workers.get(worker_id):
             self._note_leaving(worker)
             worker.is_draining = True
@@ -142,7 +142,7 @@ class Scheduler:
         worker = self.roster.workers.get(worker_id)
         if worker is None:
             return True
-        self.roster.dispatch()  # a stream in progress may have no other worker to go to
+        self.roster.dispatch()  # waiting requests may have no other worker to go to
         return not (worker.seats or worker.flights)
 
     def remove_worker(self, worker_id: str) -> None:

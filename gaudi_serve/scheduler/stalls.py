@@ -2,6 +2,7 @@
 
 _PATIENCE = 4  # times what a step is expected to take
 _FIRST_STEP_PATIENCE = 10  # times the timeout, while nothing is known of the worker's speed
+_MEMORY = 0.8  # one quick step proves little: its rows may have ended, and been skipped
 
 
 class StallWatch:
@@ -9,14 +10,18 @@ class StallWatch:
 
     def __init__(self) -> None:
         self.progress_at = 0.0  # when it last finished a step, or got one after being idle
-        self._latest: dict[int, tuple[int, float]] = {}  # work and seconds, by order of magnitude
+        self._step_s: dict[int, float] = {}  # a recent slow time, by the bit length of the work
 
     def finish_step(self, work: int, now: float) -> None:
-        self._latest[work.bit_length()] = (work, now - self.progress_at)
+        size = work.bit_length()
+        self._step_s[size] = max(now - self.progress_at, _MEMORY * self._step_s.get(size, 0))
         self.progress_at = now
 
     def is_overdue(self, work: int, now: float, timeout_s: float) -> bool:
-        # Time grows with work, but no faster, so each earlier step gives a bound.
-        bounds = (seconds * max(1, work / done) for done, seconds in self._latest.values())
-        allowed_s = _PATIENCE * min(bounds) if self._latest else _FIRST_STEP_PATIENCE * timeout_s
+        allowed_s = _FIRST_STEP_PATIENCE * timeout_s
+        if self._step_s:
+            size = work.bit_length()
+            known = min((s for s in self._step_s if s >= size), default=max(self._step_s))
+            # Twice the work takes at most twice as long.
+            allowed_s = _PATIENCE * self._step_s[known] * 2 ** max(size - known, 0)
         return now - self.progress_at > max(timeout_s, allowed_s)
