@@ -10,6 +10,8 @@ one takes nothing from the next, and each keeps its best run of each workload.
 
 import argparse
 import json
+import platform
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean
@@ -21,6 +23,7 @@ from gaudi_serve.bench.client import Target, find_model
 from gaudi_serve.bench.load import run_workload
 from gaudi_serve.bench.report import Report
 from gaudi_serve.bench.workloads import WORKLOADS, Lengths, Workload
+from gaudi_serve.kernels.cpu.native.cores import usable_cores
 
 WARM_UP = Workload("warm-up", 8, [Lengths(70, 8)] * 8)
 # Shapes that the kernels were not tuned on, each with its changes to the request.
@@ -75,6 +78,11 @@ def print_table(speeds: dict[str, dict[str, float]], rooflines: dict[str, float]
         print(f"\nGeometric mean over the best peer: {geometric_mean(ratios):.2f}")
 
 
+def cpu_name() -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{usable_cores()} cores of {named[1] if named else platform.machine()}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -89,7 +97,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     machine = roofline.measure()
-    print(machine, flush=True)
+    print(cpu_name(), machine, flush=True)
     figures = {}
     for name, _, command in (server.partition("=") for server in arguments.servers):
         with serve(command) as server:
@@ -114,7 +122,7 @@ def main() -> None:
     if arguments.json:
         arguments.json.write_text(json.dumps({name: asdict(one) for name, one in figures.items()}))
     if arguments.chart:
-        title = f"Output tokens per second: {arguments.weights}, {machine.name} (dots: roofline)"
+        title = f"Output tokens per second: {arguments.weights}, {cpu_name()} (dots: roofline)"
         chart.draw(speeds, rooflines, title, arguments.chart)
 
 
