@@ -12,6 +12,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gaudi_serve.kernels.cpu.native.cores import quota_cores
+
 _PERIOD_S = 1.0
 
 
@@ -19,9 +21,11 @@ def share_cores(folder: Path) -> None:
     threading.Thread(target=_keep_share, args=[folder], name="cores", daemon=True).start()
 
 
-def slice_of(cores: list[int], index: int, num_members: int) -> set[int]:
+def slice_of(cores: list[int], index: int, num_members: int, quota: int) -> set[int]:
     """With more members than cores, each gets one, and some have to share it."""
     first, end = (len(cores) * i // num_members for i in (index, index + 1))
+    if num_members > 1:  # a lone worker keeps to a container's quota by itself, on any cores
+        end = min(end, first + quota // num_members)
     return set(cores[first : max(end, first + 1)])
 
 
@@ -32,7 +36,7 @@ def _keep_share(folder: Path) -> None:
         fcntl.flock(own, fcntl.LOCK_EX)
         while True:
             members = sorted(str(path) for path in folder.iterdir() if _is_locked(path))
-            _pin(slice_of(cores, members.index(own.name), len(members)))
+            _pin(slice_of(cores, members.index(own.name), len(members), quota_cores()))
             time.sleep(_PERIOD_S)
 
 

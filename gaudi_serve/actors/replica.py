@@ -21,6 +21,7 @@ from gaudi_serve.link.protocol import Address, Peer
 
 logger = logging.getLogger(__name__)
 
+SERVE_NAMESPACE = "serve"  # of Ray, in which Serve names its actors
 _LOCATE_TIMEOUT_S = 3
 
 

@@ -5,7 +5,12 @@ from contextlib import suppress
 
 import ray
 
-from gaudi_serve.actors.replica import link_timeout_s, model_digest, start_vital_task
+from gaudi_serve.actors.replica import (
+    SERVE_NAMESPACE,
+    link_timeout_s,
+    model_digest,
+    start_vital_task,
+)
 from gaudi_serve.actors.switchboard import Switchboard
 from gaudi_serve.config import ServerSettings
 from gaudi_serve.link.protocol import Address, Peer
@@ -50,6 +55,6 @@ class SchedulerReplica:
 def _end_worker(worker: Peer) -> None:
     def kill() -> None:
         with suppress(ValueError):  # it has died meanwhile
-            ray.kill(ray.get_actor(worker.actor_name))
+            ray.kill(ray.get_actor(worker.actor_name, namespace=SERVE_NAMESPACE))
 
     asyncio.get_running_loop().run_in_executor(None, kill)

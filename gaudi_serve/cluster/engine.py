@@ -31,6 +31,7 @@ class LinkedEngine:
         self._answers: deque[asyncio.Future[bytes]] = deque()
         self._is_closed = False
         self.is_ready = False
+        self.has_heard = asyncio.Event()  # from a scheduler, whether it is ready
 
     async def run(self) -> None:
         while True:
@@ -99,6 +100,7 @@ class LinkedEngine:
                             self._deliver(event)
                     case Readiness(is_ready):
                         self.is_ready = is_ready
+                        self.has_heard.set()
                     case Answer(body) if not (answer := self._answers.popleft()).cancelled():
                         answer.set_result(body)
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import resource
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,9 @@ class IngressReplica:
         self._api = build_api(self._engine, settings, checkpoint, list(dict.fromkeys(api_keys)))
         gc.freeze()  # or every full collection stalls the streams
         self._linking = start_vital_task(self._engine.run())
+        # Or a new ingress would report a healthy cluster as down, while it dials.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._engine.has_heard.wait(), settings.stall_timeout_s)
         if endpoint:
             self._listen(endpoint)
 

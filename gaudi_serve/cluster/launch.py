@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from gaudi_serve.actors.replica import SERVE_NAMESPACE
 from gaudi_serve.cluster.application import build_application, check_resources
 from gaudi_serve.cluster.embedded import embedded_ray
 from gaudi_serve.cluster.listening import Endpoint
@@ -107,7 +108,7 @@ def _joined_ray(address: str, name: str) -> Iterator[None]:
 
 def _has_serve() -> bool:
     actors = ray.util.list_named_actors(all_namespaces=True)
-    return any(actor["namespace"] == "serve" for actor in actors)  # type: ignore[index]
+    return any(actor["namespace"] == SERVE_NAMESPACE for actor in actors)  # type: ignore[index]
 
 
 def _best_device_in_cluster() -> str:

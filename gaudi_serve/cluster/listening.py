@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from gaudi_serve.errors import StartupError
@@ -29,14 +29,15 @@ class Endpoint(NamedTuple):
 @contextmanager
 def reserve(host: str, port: int) -> Iterator[Endpoint]:
     """Hold a port that nobody has, so that replicas can share it and another server cannot."""
-    try:
-        holder = _bind(Endpoint(host, port), share=False)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    with holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
-        yield Endpoint(*holder.getsockname()[:2])
+    with ExitStack() as held:
+        try:
+            holder = held.enter_context(_bind(Endpoint(host, port), share=False))
+            endpoint = Endpoint(*holder.getsockname()[:2])
+            # Until a replica listens, only this name keeps a second server of ours away.
+            held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0gaudi-serve {endpoint.url}")
+        except OSError as error:
+            raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        yield endpoint
 
 
 def join(endpoint: Endpoint) -> socket.socket:

@@ -33,8 +33,13 @@ class Service:
 
     def __init__(self, url, model, api_key=None):
         self.url, self.model, self.api_key = url, model, api_key
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=PATIENCE_S, trust_env=False)
+        self.http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            limits=httpx.Limits(max_keepalive_connections=0),  # tests kill what it would keep
+            timeout=PATIENCE_S,
+            trust_env=False,
+        )
 
     def client(self):
         return openai.OpenAI(
@@ -97,12 +102,26 @@ def run_process(command, env=None):
             kill_tree(process)
 
 
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def kill_tree(process):
     if process.poll() is None:
         for member in [process, *psutil.Process(process.pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
     process.wait()
+
+
+def announced_url(process, log):
+    def find():
+        assert process.poll() is None, "the server did not start"
+        return re.search(r"serving .* at (http://[^\s\"]+)", log())
+
+    return wait_for(find)[1]
 
 
 @contextmanager
@@ -112,12 +131,7 @@ def run_server(model, *flags, env=None, prefix=()):
     flags = ["--port", "0", "--stall-timeout-s", "150", *map(str, flags)]
     given = dict(pairwise(flags))
     with run_process([*prefix, *serve_command(model, *flags)], env) as (process, log):
-
-        def announced_url():
-            assert process.poll() is None, "the server did not start"
-            return re.search(r"serving .* at (http://[^\s\"]+)", log())
-
-        url = wait_for(announced_url)[1]
+        url = announced_url(process, log)
         name = given.get("--served-model-name", str(model))
         server = Server(url, name, given.get("--api-key"), process, log)
         with closing(server.http):

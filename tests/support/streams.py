@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from random import Random
@@ -14,7 +17,7 @@ KINDS = [
     {"temperature": 0, "ignore_eos": True},
     {"temperature": 0.9, "top_p": 0.95, "ignore_eos": True},
     {"frequency_penalty": 0.4, "repetition_penalty": 1.2, "ignore_eos": True},
-    {"structured_outputs": {"regex": "([a-z]{2,6}[0-9] ){400}"}},
+    {"structured_outputs": {"regex": "([a-z]{2,6}[0-9] ){1000}"}},
 ]
 
 
@@ -53,6 +56,25 @@ def make_bodies(count, max_tokens=400, seed=0, kinds=KINDS):
 def run_streams(service, bodies, meanwhile=None, after_tokens=1):
     """Calls `meanwhile(streams)` on another thread, once a stream has `after_tokens` tokens."""
     return asyncio.run(_run(service, bodies, meanwhile, after_tokens))
+
+
+@contextmanager
+def under_load(service, num_streams=8):
+    """Keeps streams running, and checks that none of them fails."""
+
+    def keep_running():
+        while not has_ended.is_set():
+            streams = run_streams(service, make_bodies(num_streams))
+            assert all_finished(streams), [stream.error for stream in streams]
+
+    has_ended = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(keep_running)
+        try:
+            yield
+        finally:
+            has_ended.set()
+        running.result()
 
 
 def outcomes(streams):
