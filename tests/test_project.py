@@ -1,11 +1,15 @@
-"""The built package, and the files that run the checks."""
+"""The built package, the files that run the checks, and the page for vLLM's users."""
 
+import re
 import subprocess
 import sys
 import zipfile
 
+import typer
 import yaml
 
+from gaudi_serve.cli import app
+from gaudi_serve.scheduler import Scheduler
 from tests.support.programs import require
 from tests.support.server import ROOT
 
@@ -36,3 +40,20 @@ def test_forks_need_no_secret_and_no_stranger_reaches_a_card():
         assert "secrets." not in text
         if "self-hosted" in text:
             assert list(yaml.load(text, yaml.BaseLoader)["on"]) == ["workflow_dispatch"]
+
+
+def test_the_page_for_vllms_users_knows_what_we_have_and_lack():
+    serve = typer.main.get_command(app).commands["serve"]
+    ours = {flag for parameter in serve.params for flag in parameter.opts}
+    ours |= set(re.findall(r"# TYPE (\S+)", Scheduler().metrics().decode()))
+    names = re.compile(r"`(--[a-z-]+|vllm:\w+|gaudi_serve_\w+)")
+    present, absent = set(), set()
+    for line in (ROOT / "docs/from-vllm.md").read_text().splitlines():
+        if line.startswith("#"):
+            is_shared = "same name" in line
+        first_cell, _, rest = line.partition(" | ") if line.startswith("|") else ("", "", line)
+        (present if is_shared else absent).update(names.findall(first_cell))
+        present.update(names.findall(rest))
+    assert {"--port", "--workers"} <= present <= ours
+    assert "--enforce-eager" in absent
+    assert not absent & ours
