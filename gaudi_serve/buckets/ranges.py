@@ -20,14 +20,12 @@ def linear_range(low: int, step: int, high: int) -> list[int]:
     return sorted(size for size in ramp.union(range(step, high + 1, step)) if low <= size <= high)
 
 
-def ladder(
-    low: float, high: int, per_octave: float, precision: int = 3, step: int = 1
-) -> list[int]:
-    """Sizes from `high` down to about `low`, rounded up to `precision` bits and to `step`."""
-    num_rungs = int(log2(max(high / low, 1)) * per_octave + 1e-9)
+def ladder(low: int, high: int, per_octave: float, precision: int = 3, step: int = 1) -> list[int]:
+    """Sizes at a constant ratio, rounded up to `precision` bits and to `step`."""
+    num_rungs = round(log2(max(high / low, 1)) * per_octave)
     sizes = {high}
     for rung in range(1, num_rungs + 1):
-        size = ceil(high / 2 ** (rung / per_octave) - 1e-9)
+        size = round(high * (low / high) ** (rung / num_rungs))
         unit = max(1 << size.bit_length() >> precision, step)
         sizes.add(min(ceil(size / unit) * unit, high))
     return sorted(sizes)

@@ -19,7 +19,7 @@ def balanced(limits: ShapeLimits, max_graphs: int | None = None) -> Buckets:
         buckets = complete(_balanced_grid(limits, density), limits)
         if buckets.num_graphs <= (max_graphs or DEFAULT_MAX_GRAPHS):
             return buckets
-        density *= 0.96
+        density *= 0.98
     return complete(Buckets((), ()), limits)
 
 
@@ -29,19 +29,20 @@ def _balanced_grid(limits: ShapeLimits, density: float) -> Buckets:
     # Most prompts are read whole, and have no context.
     prefill = [
         (tokens, 0)
-        for low, high, per_octave in ((32, 128, 2), (128, 512, 4), (512, full, 6))
+        for low, high, per_octave in ((32, 512, 4), (512, full, 4.6))
         for tokens in ladder(low, min(high, full), per_octave * density, precision=5, step=16)
     ]
     # A long prompt fills whole chunks, so only its context varies, until the last one.
-    prefill += [(full, context) for context in ladder(8, top_context, 2 * density)]
+    contexts = ladder(4, top_context, density) + ladder(16, top_context, 2 * density)
+    prefill += [(full, context) for context in contexts]
     prefill += product(ladder(128, full, 0.75 * density), ladder(4, top_context, density / 2))
 
-    # A pass of few rows takes as long as reading the weights, whatever its blocks.
+    # A pass of few rows takes about as long as reading the weights, however it is padded.
     decode = []
-    few = min(8, limits.max_rows)
-    for rows in ladder(few, limits.max_rows, 2 * density) + ladder(1, few, density):
-        per_octave = density * (2 if rows > 16 else 1.2 if rows > 8 else 0.8 if rows == 8 else 0.25)
-        blocks = ladder(1.8 * rows, limits.max_decode_blocks(rows), per_octave, precision=6)
+    few = min(16, limits.max_rows)
+    for rows in (1, *ladder(4, few, density), *ladder(few, limits.max_rows, 2 * density)):
+        per_octave = density * (2 if rows >= min(8, few) else 0.4)
+        blocks = ladder(max(2 * rows, 16), limits.max_decode_blocks(rows), per_octave, precision=6)
         decode += [(rows, count) for count in blocks]
     return Buckets.of(prefill, decode)
 
