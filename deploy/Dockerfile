@@ -13,8 +13,8 @@ RUN python3 -c "from importlib.metadata import version; print('torch==' + versio
     && python3 -m pip install --no-cache-dir --constraint /src/torch.txt /src \
     && rm -r /src
 
-# Serve then ends a frozen replica at once, and does not wait for it to drain.
-ENV RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 RAY_USAGE_STATS_ENABLED=0
+# Serve ends a frozen replica without waiting for it to drain, and replicas run at normal priority.
+ENV RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 RAY_worker_niceness=0 RAY_USAGE_STATS_ENABLED=0
 
 EXPOSE 8000
 CMD ["gaudi-serve", "--help"]

@@ -60,7 +60,7 @@ class Switchboard:
             for worker_id, plan in self._scheduler.plan_all():
                 self.hub.send(worker_id, plan)
             self._deliver_events()
-            self._drain_leaving_workers()
+            self._release_drained_workers()
             self._announce_readiness()
 
     def refusal(self, peer: Peer) -> str | None:
@@ -97,6 +97,7 @@ class Switchboard:
                 logger.info("worker %s is ready on %s, pid %d", peer.id, peer.host, peer.pid)
             case "worker", Leaving() if peer.id not in self._starting:
                 self._leaving.add(peer.id)
+                self._scheduler.drain_worker(peer.id)
             case _:
                 self.dropped()
 
@@ -143,16 +144,9 @@ class Switchboard:
         for owner, events in batches.items():
             self.hub.send(owner, Events(events))
 
-    def _drain_leaving_workers(self) -> None:
-        """When all are leaving, as on SIGTERM, they first serve what is in the queue."""
-        if not self._leaving:
-            return
-        workers = {peer.id for peer in self.hub.peers if peer.role == "worker"}
-        if workers - self._leaving - self._starting.keys() or self._scheduler.is_idle:
-            for worker_id in list(self._leaving):
-                self._scheduler.drain_worker(worker_id)
-                if self._scheduler.is_drained(worker_id):
-                    self.hub.dismiss(worker_id, "drained")
+    def _release_drained_workers(self) -> None:
+        for worker_id in [w for w in self._leaving if self._scheduler.is_drained(w)]:
+            self.hub.dismiss(worker_id, "drained")
 
     def _announce_readiness(self) -> None:
         if self._scheduler.is_ready != self._was_ready:

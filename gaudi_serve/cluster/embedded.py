@@ -46,6 +46,7 @@ def confine_ray() -> None:
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_DISABLE_WORKER_LOG_PREFIX="1",
         RAY_DEDUP_LOGS="0",
+        RAY_worker_niceness="0",  # by default any other process could starve the model
         RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS="1",
         PYTHONWARNINGS=",".join(filter(None, [_SERVE_WARNING, os.environ.get("PYTHONWARNINGS")])),
     )

@@ -19,7 +19,7 @@ from tests.support.null_executor import NullExecutor
 
 pytestmark = pytest.mark.anyio
 
-TOKEN_IDS = list(range(10, 107))
+TOKEN_ID = 10
 PROMPT = [1, 2, 3]
 
 
@@ -49,7 +49,7 @@ class Stream:
     async def is_whole(self):
         num_tokens = self.request.sampling.max_tokens
         await until(lambda: self.failure or len(self.output) == num_tokens)
-        return self.output == NullExecutor(TOKEN_IDS).expected(len(PROMPT), num_tokens)
+        return self.output == [TOKEN_ID] * num_tokens
 
 
 class Rig:
@@ -89,7 +89,7 @@ class Rig:
         return engine
 
     async def start_worker(self, name, max_num_seqs=8):
-        executor = NullExecutor(TOKEN_IDS, max_num_seqs=max_num_seqs)
+        executor = NullExecutor(TOKEN_ID, max_num_seqs=max_num_seqs)
         stepper = Stepper(executor.spec, executor.step, self.dialer(name, "worker"))
         self.tasks[name] = asyncio.create_task(stepper.run())
         await until(lambda: name in self.scheduler.status()["workers"])
@@ -182,7 +182,7 @@ async def test_the_requests_of_a_dead_ingress_are_aborted(rig):
 async def test_a_worker_that_hangs_is_ended(rig):
     rig.start_scheduler(stall_timeout_s=0.1)
     with await rig.dialer("hung", "worker")() as link:
-        link.send(Warm(NullExecutor(TOKEN_IDS).spec))
+        link.send(Warm(NullExecutor(TOKEN_ID).spec))
         (stream,) = submit(rig.start_ingress(), 1)
         await until(lambda: rig.ended)
     assert [peer.id for peer in rig.ended] == ["hung"]
@@ -192,7 +192,7 @@ async def test_a_worker_that_hangs_is_ended(rig):
 async def test_a_result_out_of_turn_is_counted_and_ends_the_link(rig):
     rig.start_scheduler()
     with await rig.dialer("worker", "worker")() as link:
-        link.send(Warm(NullExecutor(TOKEN_IDS).spec))
+        link.send(Warm(NullExecutor(TOKEN_ID).spec))
         link.send(StepResult(7, []))
         await until(lambda: not rig.switchboard.hub.peers)
     assert rig.scheduler.tally.num_dropped_messages == 1

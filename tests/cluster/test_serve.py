@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import load_reference, reference_greedy
+from tests.support.programs import require
 from tests.support.server import is_gone, run_process, run_server, serve_command, wait_for
 from tests.support.streams import KINDS, all_finished, make_bodies, outcomes, run_streams
 
@@ -25,7 +26,7 @@ def server(tiny_model, tmp_path_factory):
         *("--max-num-seqs", 16, "--max-num-queued-reqs", 1000, "--drain-timeout-s", 8),
         *("--api-key", KEY, "--api-key-file", key_file, "--log-format", "json"),
         env={"GAUDI_SERVE_API_KEY": VARIABLE_KEY},
-        prefix=["prlimit", "--nofile=1024:"],  # as most shells have it
+        prefix=[require("prlimit"), "--nofile=1024:"],  # as most shells have it
     ) as server:
         yield server
 

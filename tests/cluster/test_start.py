@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.checkpoints import load_reference, reference_greedy
 from tests.support.network import Namespace, ip
+from tests.support.programs import require
 from tests.support.server import is_gone, run_process, run_server, serve_command, wait_for
 from tests.support.streams import KINDS, make_bodies, run_streams
 
@@ -19,7 +20,7 @@ def test_embedded_ray_tries_no_address_but_loopback(tiny_model, tmp_path):
     """It runs two ranks, which also shows that they give one rank's tokens."""
     trace = tmp_path / "trace"
     calls = "trace=connect,sendto,sendmsg,sendmmsg"
-    strace = ["strace", "--seccomp-bpf", "-f", "-qq", "-s0", "-e", calls, "-o", trace]
+    strace = [require("strace"), "--seccomp-bpf", "-f", "-qq", "-s0", "-e", calls, "-o", trace]
     flags = ["--device", "portable", "--dtype", "float32", "--tensor-parallel-size", 2]
     with Namespace().entered():
         # A routable address for Ray to be tempted by. Its cable ends in this namespace too.

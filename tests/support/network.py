@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.programs import require
+
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def ip(*arguments):
-    subprocess.run(["ip", *map(str, arguments)], check=True)
+    subprocess.run([require("ip"), *map(str, arguments)], check=True)
 
 
 class Namespace:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from tests.support.server import Service, announced_url, run_process, wait_for
 
 CRASH, HANG = [7] * 7, [8] * 8  # prompts that do this to any worker
-TEXT = " The quick brown fox jumps over the lazy dog, and then it rests."
 
 
 @contextmanager
@@ -43,8 +42,8 @@ def _worker_class():
             from gaudi_serve.models.checkpoint import Checkpoint
 
             checkpoint = Checkpoint.open(self._settings)
-            token_ids = checkpoint.tokenizer.encode(TEXT, add_special_tokens=False)
-            return Executor(token_ids, checkpoint, self._settings.max_num_seqs)
+            token_id = checkpoint.tokenizer.encode(" the")[-1]
+            return Executor(token_id, checkpoint, self._settings.max_num_seqs)
 
     return NullWorker
 

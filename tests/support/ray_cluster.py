@@ -36,6 +36,7 @@ class RayCluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(),
             "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+            "RAY_worker_niceness": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(host != "127.0.0.1")),
             **offline_environment(self._folder),
             **env,
