@@ -33,12 +33,13 @@ class Ranks:
         _settle_in(settings)
         self.rendezvous: Path | None = None
         self._followers: list[Any] = []
-        self._ends: list[asyncio.Future[None]] = []
+        self._ends: list[asyncio.Future[Any]] = []
         if settings.tensor_parallel_size > 1:
             self._folder = tempfile.TemporaryDirectory(prefix="gaudi-ranks-")
             self.rendezvous = Path(self._folder.name, "rendezvous")
         for rank in range(1, settings.tensor_parallel_size):
-            place = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), rank)
+            group: Any = ray.util.get_current_placement_group()
+            place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
             options = actor_options(settings) | {"scheduling_strategy": place}
             follower: Any = ray.remote(Follower).options(**options).remote()
             self._followers.append(follower)
@@ -48,7 +49,7 @@ class Ranks:
 
     async def unless_one_fails(self, start: Awaitable[T]) -> T:
         """Rank 0 would wait in vain for a follower that has failed."""
-        started = asyncio.ensure_future(start)
+        started: asyncio.Future[Any] = asyncio.ensure_future(start)
         done, _ = await asyncio.wait([started, *self._ends], return_when=asyncio.FIRST_COMPLETED)
         return started.result() if started.done() else done.pop().result()
 

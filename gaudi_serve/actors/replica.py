@@ -70,7 +70,7 @@ class Dialer:
     async def _ask(self) -> Address:
         try:
             async with asyncio.timeout(_LOCATE_TIMEOUT_S):
-                return await self._scheduler.address.remote()  # type: ignore[misc]
+                return await self._scheduler.address.remote()
         except (TimeoutError, RayError, RayServeException) as error:
             raise ConnectionError("there is no scheduler") from error
 

@@ -56,7 +56,7 @@ class WorkerReplica:
             raise RuntimeError(f"a step has been running for more than {_LONGEST_STEP_S} s")
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        load = await self._scheduler.load.remote()  # type: ignore[misc]
+        load = await self._scheduler.load.remote()
         return {"demand": load.demand, "queue_wait_s": load.queue_wait_s}
 
     async def __del__(self) -> None:

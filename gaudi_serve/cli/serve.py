@@ -29,7 +29,7 @@ def serve(
     **values: Any,
 ) -> None:
     """Serve a model over OpenAI's API."""
-    from gaudi_serve.cluster.api_keys import checked_keys, keys_in_environment, keys_in_file
+    from gaudi_serve.cluster.api_keys import checked_keys, gather_keys
     from gaudi_serve.cluster.embedded import confine_ray
     from gaudi_serve.cluster.listening import reserve
     from gaudi_serve.logs import set_up_logging
@@ -41,8 +41,7 @@ def serve(
         model = str(Path(model).absolute())
     settings = ServerSettings.parse({"model": model, **values})
     set_up_logging(settings.log_format, settings.log_level)
-    keys = checked_keys(api_key, "--api-key") if api_key else []
-    keys += keys_in_environment() + keys_in_file(settings.api_key_file)
+    keys = gather_keys(checked_keys(api_key, "--api-key") if api_key else [], settings.api_key_file)
     settings = settings.model_copy(update={"api_key_file": None})
     with reserve(host, port) as endpoint:
         if not address:

@@ -71,6 +71,10 @@ def build_application(
     workers = serve.deployment(
         worker_class, name="Worker", **_worker_options(settings), **common
     ).bind(settings, scheduler)
+    if not endpoint:
+        # The proxy drains the ingress, which is not told and so cannot end streams with an error.
+        # It must stay until those that are left without a worker have timed out by themselves.
+        common["graceful_shutdown_timeout_s"] += settings.worker_wait_timeout_s
     return serve.deployment(
         serve.ingress()(IngressReplica),
         name="Ingress",

@@ -1,12 +1,14 @@
 """A private Ray cluster, which talks to nothing but this machine's loopback."""
 
+import logging
 import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes: no token passes through it
@@ -16,7 +18,7 @@ _UNDETECTED = {"HPU": 0, "TPU": 0}
 _SERVE_WARNING = "ignore:This API is deprecated"  # which Serve's controller causes itself
 
 # Idle Ray processes take their CPU time from the model.
-_QUIET = {
+_QUIET: dict[str, Any] = {
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
     "raylet_report_resources_period_milliseconds": 1000,
@@ -53,8 +55,11 @@ def confine_ray() -> None:
 
 
 @contextmanager
-def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[None]:
-    """Start Ray, after `confine_ray`, and connect. Its processes never outlive this one."""
+def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[Callable[[], bool]]:
+    """Start Ray, after `confine_ray`, and connect. Yields a test of whether it is alive.
+
+    Its processes never outlive this one.
+    """
     import ray
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -86,8 +91,9 @@ def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[None
         with mock.patch.dict(os.environ, offline_environment(Path(folder))):
             head = Head(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         try:
-            ray.init(address=head.address, logging_level="error")
-            yield
+            with chdir(folder):  # Ray puts the working directory on every replica's import path
+                ray.init(address=head.address, logging_level=logging.ERROR)
+            yield lambda: not head.dead_processes()
         finally:
             ray.shutdown()
             head.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)

@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from gaudi_serve.actors.replica import Dialer, start_vital_task
 from gaudi_serve.cluster import listening
-from gaudi_serve.cluster.api_keys import keys_in_environment, keys_in_file
+from gaudi_serve.cluster.api_keys import gather_keys
 from gaudi_serve.cluster.engine import LinkedEngine
 from gaudi_serve.config import ServerSettings
 from gaudi_serve.logs import set_up_logging
@@ -44,12 +44,12 @@ class IngressReplica:
         set_up_logging(settings.log_format, settings.log_level)
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        api_keys = [*api_keys, *keys_in_environment(), *keys_in_file(settings.api_key_file)]
+        api_keys = gather_keys(api_keys, settings.api_key_file)
         checkpoint = Checkpoint.open(settings)
         dial = partial(Dialer("ingress", settings, scheduler).dial, checkpoint.fingerprint)
         self._drain_timeout_s = settings.drain_timeout_s
         self._engine = LinkedEngine(dial, settings)
-        self._api = build_api(self._engine, settings, checkpoint, list(dict.fromkeys(api_keys)))
+        self._api = build_api(self._engine, settings, checkpoint, api_keys)
         gc.freeze()  # or every full collection stalls the streams
         self._linking = start_vital_task(self._engine.run())
         # Or a new ingress would report a healthy cluster as down, while it dials.

@@ -6,7 +6,7 @@ import logging
 import re
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import entry_points
 from typing import Any
@@ -24,7 +24,10 @@ from gaudi_serve.kernels.registry import ENTRY_POINT_GROUP, find_device
 
 logger = logging.getLogger(__name__)
 
+IsAlive = Callable[[], bool]
+
 _POLL_S = 0.2
+_WATCH_PERIOD_S = 5
 _PROGRESS_PERIOD_S = 2
 # Serve hands over a replica's error as the text of its traceback.
 _READABLE_ERROR = re.compile(r"^gaudi_serve\.\S*(?:Startup|Device)Error: (.+)", re.MULTILINE)
@@ -40,31 +43,32 @@ def launch(
     """Serve until Ctrl-C or SIGTERM. A second one cuts the drain short."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        stack.enter_context(_joined_ray(address, name) if address else private_ray(settings))
+        ray_cluster = _joined_ray(address, name) if address else _private_ray(settings)
+        is_alive = stack.enter_context(ray_cluster)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
         if settings.device == "auto":
             settings = settings.model_copy(update={"device": _best_device_in_cluster()})
         check_resources(settings)
         application = build_application(settings, api_keys, endpoint)
-        if address:
-            stack.callback(_delete, name)
-        deploy(application, name)
+        target = serve.RunTarget(application, name, route_prefix=None)
+        serve.run_many([target], wait_for_applications_running=False)
         _wait_until_ready(name, endpoint.from_here, api_keys)
         logger.info("serving %s on %s at %s", settings.model_name, settings.device, endpoint.url)
-        if not address:
-            stack.callback(_delete, name)
-        _wait_for_signal(settings.drain_timeout_s)
+        _wait_for_signal(is_alive)
+        logger.info("stopping: open requests have %g s to finish", settings.drain_timeout_s)
+        _delete(name)
 
 
 @contextmanager
-def private_ray(settings: ServerSettings) -> Iterator[None]:
-    """An embedded Ray with room for these settings."""
+def _private_ray(settings: ServerSettings) -> Iterator[IsAlive]:
     num_replicas = 1 + settings.ingress_replicas + settings.workers * settings.tensor_parallel_size
     resources = _local_resources(settings)
-    with embedded_ray(resources, num_processes=num_replicas + 1):  # and Serve's controller
+    with embedded_ray(
+        resources, num_processes=num_replicas + 1
+    ) as is_alive:  # and Serve's controller
         # The controller would print a failed start's traceback, where one line says it all.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
-        yield
+        yield is_alive
 
 
 def _local_resources(settings: ServerSettings) -> dict[str, int]:
@@ -80,18 +84,13 @@ def _local_resources(settings: ServerSettings) -> dict[str, int]:
     return {plugin.ray_resource: count}
 
 
-def deploy(application: serve.Application, name: str) -> None:
-    target = serve.RunTarget(application, name, route_prefix=None)
-    serve.run_many([target], wait_for_applications_running=False)
-
-
 @contextmanager
-def _joined_ray(address: str, name: str) -> Iterator[None]:
+def _joined_ray(address: str, name: str) -> Iterator[IsAlive]:
     if "://" in address:
         raise StartupError("--address takes HOST:PORT or auto: run this on a node of the cluster")
     try:
         # Serve would forward the logs of every application, not just of this one.
-        ray.init(address=address, log_to_driver=False, logging_level="error")
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise StartupError(f"cannot join Ray at {address}: {error}") from None
     with ExitStack() as stack:
@@ -103,12 +102,13 @@ def _joined_ray(address: str, name: str) -> Iterator[None]:
         if not _has_serve():
             serve.start(proxy_location="Disabled")
             stack.callback(lambda: serve.status().applications or serve.shutdown())
-        yield
+        stack.callback(_delete, name)
+        yield lambda: name in serve.status().applications
 
 
 def _has_serve() -> bool:
     actors = ray.util.list_named_actors(all_namespaces=True)
-    return any(actor["namespace"] == SERVE_NAMESPACE for actor in actors)  # type: ignore[index]
+    return any(actor["namespace"] == SERVE_NAMESPACE for actor in actors)
 
 
 def _best_device_in_cluster() -> str:
@@ -157,11 +157,11 @@ def _describe(progress: dict[str, Any]) -> str:
     return f"{progress['stage']} {progress['done'] / max(progress['total'], 1):.0%}{left}"
 
 
-def _wait_for_signal(drain_timeout_s: float) -> None:
+def _wait_for_signal(is_alive: IsAlive) -> None:
     with suppress(KeyboardInterrupt):
-        while True:
-            time.sleep(3600)
-    logger.info("stopping: open requests have %g s to finish", drain_timeout_s)
+        while is_alive():
+            time.sleep(_WATCH_PERIOD_S)
+        raise SystemExit("error: Ray has died, or the application was deleted")
 
 
 def _delete(name: str) -> None:

@@ -20,8 +20,10 @@ from gaudi_serve.link.protocol import (
     Peer,
     ToScheduler,
     Welcome,
+    has_waiting,
     open_socket,
     receive_waiting,
+    try_to_send,
 )
 
 _MAX_BATCH = 1024
@@ -138,7 +140,8 @@ class Hub:
 
     def _probe(self) -> None:
         self._probed_at = time.monotonic()
-        while not self._refusals.recv_multipart(zmq.DONTWAIT).exception():
+        while has_waiting(self._refusals):
+            self._refusals.recv_multipart(zmq.DONTWAIT)
             self._handler.dropped()
         self._dismissed = {route for route in self._dismissed if self._write(route, PROBE)}
         for route in [route for route in self._peers if not self._write(route, PROBE)]:
@@ -150,4 +153,4 @@ class Hub:
         self._handler.left(peer)
 
     def _write(self, route: bytes, frame: bytes) -> bool:
-        return not self._socket.send_multipart([route, frame], zmq.DONTWAIT).exception()
+        return try_to_send(self._socket, route, frame)

@@ -22,6 +22,7 @@ from gaudi_serve.link.protocol import (
     Welcome,
     open_socket,
     receive_waiting,
+    try_to_send,
 )
 
 logger = logging.getLogger(__name__)
@@ -55,14 +56,14 @@ class Link:
 
     def send(self, message: Hello | ToScheduler) -> None:
         """Never blocks or fails: a loss shows in `receive`."""
-        self._write(self._encoder.encode(message))
+        try_to_send(self._socket, self._encoder.encode(message))
 
     async def receive(self, limit: int = _MAX_BATCH) -> list[FromScheduler]:
         """The messages that are waiting, or none after a short wait."""
         await asyncio.sleep(0)  # a flood of messages must not starve the event loop
         if frames := await receive_waiting(self._socket, limit):
             self._heard_at = time.monotonic()
-        elif not self._write(PROBE):
+        elif not try_to_send(self._socket, PROBE):
             raise LinkLostError("the connection was closed")
         elif time.monotonic() - self._heard_at > self._timeout_s:
             raise LinkLostError(f"the scheduler has been silent for {self._timeout_s:g} s")
@@ -80,9 +81,6 @@ class Link:
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
-
-    def _write(self, frame: bytes) -> bool:
-        return not self._socket.send(frame, zmq.DONTWAIT).exception()
 
 
 async def dial(locate: Locate, peer: Peer, timeout_s: float) -> Link:

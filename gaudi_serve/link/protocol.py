@@ -1,6 +1,6 @@
 """What the two ends of a link say to each other, besides the engine's own messages."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import zmq
 import zmq.asyncio
@@ -128,12 +128,21 @@ def open_socket(kind: int, timeout_s: float) -> zmq.asyncio.Socket:
     return socket
 
 
+def has_waiting(socket: zmq.asyncio.Socket) -> bool:
+    return bool(socket.events & zmq.POLLIN)
+
+
+def try_to_send(socket: zmq.asyncio.Socket, *frames: bytes) -> bool:
+    sent: Any = socket.send_multipart(frames, zmq.DONTWAIT)  # a future that is already done
+    return not sent.exception()
+
+
 async def receive_waiting(socket: zmq.asyncio.Socket, limit: int) -> list[list[bytes]]:
     """The messages that are waiting, or the next to come. Empty after a probe period of silence."""
     try:
         messages = [await socket.recv_multipart()]
     except zmq.Again:
         return []
-    while len(messages) < limit and socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+    while len(messages) < limit and has_waiting(socket):
         messages.append(await socket.recv_multipart())
     return messages

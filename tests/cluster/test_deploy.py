@@ -1,5 +1,7 @@
 """The configs of deploy/, and `serve deploy` on a cluster that `ray start` made."""
 
+import copy
+
 import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
@@ -95,6 +97,18 @@ def test_changing_the_number_of_workers_fails_no_request(cluster, config):
             cluster.deploy(set_num_workers(config, count))
             wait_for(lambda count=count: len(service.ready_workers()) == count)
     assert service.status()["scheduler"] == scheduler
+
+
+@pytest.mark.slow
+def test_changing_the_args_fails_no_request(cluster, config):
+    (service,) = cluster.run(config)
+    scheduler = service.status()["scheduler"]
+    changed = copy.deepcopy(config)
+    changed["applications"][0]["args"]["max_num_seqs"] = 64
+    with under_load(service):
+        cluster.deploy(changed)
+        wait_for(lambda: service.ready_workers() and service.status()["scheduler"] != scheduler)
+        cluster.run(changed)
 
 
 def test_joining_leaves_the_other_applications_alone(cluster, config, tiny_model):

@@ -11,7 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gaudi_serve.actors.cores import slice_of
-from gaudi_serve.cluster.api_keys import KEY_VARIABLE, keys_in_environment, keys_in_file
+from gaudi_serve.cluster.api_keys import (
+    KEY_VARIABLE,
+    gather_keys,
+    keys_in_environment,
+    keys_in_file,
+)
 from gaudi_serve.cluster.autoscaling import policy
 from gaudi_serve.cluster.listening import join, reserve
 from gaudi_serve.errors import StartupError
@@ -51,6 +56,13 @@ def test_keys_in_the_environment(monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "")
     with pytest.raises(StartupError, match="holds no key"):
         keys_in_environment()
+
+
+def test_the_variable_of_vllm_does_not_leave_the_server_open(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert gather_keys(["ours"], None) == ["ours"]
+    with pytest.raises(StartupError, match=f"rename it to {KEY_VARIABLE}"):
+        gather_keys([], None)
 
 
 def test_replicas_share_a_reserved_port_and_others_do_not():

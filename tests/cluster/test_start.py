@@ -89,3 +89,13 @@ def test_a_signal_during_the_start_leaves_nothing(tiny_model, number):
         assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
         wait_for(lambda: all(map(is_gone, processes)), 60)
         assert "Traceback" not in log()
+
+
+@slow
+def test_the_command_exits_when_ray_dies(tiny_model):
+    with run_server(tiny_model, "--device", "portable") as server:
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        next(process for process in processes if process.name() == "raylet").kill()
+        assert server.process.wait(120) == 1
+        assert "error: Ray has died" in server.log()
+        wait_for(lambda: all(map(is_gone, processes)), 60)
