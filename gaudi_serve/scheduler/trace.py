@@ -12,7 +12,8 @@ from typing import NamedTuple
 from gaudi_serve.errors import StartupError
 
 _COLUMNS = ("ContextTokens", "GeneratedTokens")
-_COUNT = re.compile(r"([0-9]{1,12})(?:[.,]0{1,2})?")  # a spreadsheet may add decimals
+# A spreadsheet may group thousands, or add decimals. 1.000 could be either.
+_COUNT = re.compile(r"(?!\d+\.000$)(\d{1,12}|[1-9]\d{0,2}(?:[,.'\s]\d{3}){1,3})(?:[.,]00?)?")
 
 
 class TraceRow(NamedTuple):
@@ -60,11 +61,13 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 def _parse_row(cells: list[str], names: list[str]) -> TraceRow:
     if any(map(str.strip, cells[len(names) :])):
         raise ValueError(f"{len(cells)} cells, under a header of {len(names)}")
+    if cells[0].strip().lower() in ("total", "sum"):
+        raise ValueError("a row of totals is no request: remove it")
     by_name = dict(zip(names, cells, strict=False))
     return TraceRow(*(_count(by_name.get(name.lower(), "").strip(), name) for name in _COLUMNS))
 
 
 def _count(cell: str, name: str) -> int:
     if match := _COUNT.fullmatch(cell):
-        return int(match[1])
+        return int(re.sub(r"\D", "", match[1]))
     raise ValueError(f"{name} must be a whole number in plain digits, not {cell[:40]!r}")

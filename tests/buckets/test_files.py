@@ -62,9 +62,9 @@ def test_a_bad_bucket_file_is_refused_with_its_cause(tmp_path, content, message)
     "text",
     [
         "TIMESTAMP,ContextTokens,GeneratedTokens\nt,1374,44\nt,396,0\n",
-        "TIMESTAMP;ContextTokens;GeneratedTokens\r\nt,5;1374;44\r\n;;\r\n\r\nt;396,0;0",
+        "TIMESTAMP;ContextTokens;GeneratedTokens\r\nt,5;1.374;44\r\n;;\r\n\r\nt;396,0;0",
         'Our trace,,\r\r"generatedtokens", "CONTEXT TOKENS"\r"44", 1374.0\r0,396\r',
-        "sep=;\nContextTokens\tGeneratedTokens\tNote\n1374\t44\t\n 396 \t0\tx\n",
+        "sep=;\nContextTokens\tGeneratedTokens\tNote\n1,374\t44\t\n 396 \t0\tx\n",
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(text):
@@ -75,3 +75,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(text):
 def test_a_bad_cell_is_named_by_its_line(row):
     with pytest.raises(ValueError, match=r"^line 5: "):
         parse_trace(f"Title\nContextTokens,GeneratedTokens\n1,2\n\n{row}\n3,4\n")
+
+
+def test_a_row_of_totals_is_not_taken_for_a_request():
+    with pytest.raises(ValueError, match="line 3: a row of totals"):
+        parse_trace("TIMESTAMP,ContextTokens,GeneratedTokens\nt,1,2\nTotal,1,2\n")
