@@ -1,7 +1,9 @@
 """Whatever is sent gets a result or a 4xx that names the field, and never reaches a worker."""
 
 import codecs
+import json
 import re
+from random import Random
 
 import pytest
 import schemathesis
@@ -12,6 +14,7 @@ from tests.support.api import MODEL, choice_of, error_of
 from tests.support.checkpoints import VOCAB_SIZE
 
 PATHS = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize", "/detokenize"]
+NUM_MUTATIONS = 100
 USER = {"role": "user", "content": "Hi"}
 
 
@@ -149,6 +152,88 @@ def test_nulls_neutral_values_unknown_fields_and_a_byte_order_mark_change_nothin
     scripted.http.post("/v1/completions", content=codecs.BOM_UTF8 + b'{"prompt":"Hi","seed":1}\r\n')
     plain, *others = (request.sampling for request in scripted.engine.requests)
     assert others == [plain, plain]
+
+
+CALL = {"name": "f", "arguments": '{"a": "x"}'}
+FUNCTION = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "string"}}}}
+SAMPLING = {"max_tokens": 3, "min_tokens": 1, "n": 1, "temperature": 1, "top_p": 0.9, "top_k": 5}
+SAMPLING |= {"min_p": 0.1, "seed": 1, "stop": ["x"], "stop_token_ids": [9], "logit_bias": {"5": 1}}
+SAMPLING |= {"repetition_penalty": 1.1, "frequency_penalty": 1, "truncate_prompt_tokens": 9}
+SAMPLING |= {"stream": False, "priority": 1, "user": "u", "cache_salt": "s"}
+GOOD_BODIES = {
+    "/v1/completions": {
+        "prompt": ["Hi", [5, 6]],
+        "echo": True,
+        "logprobs": 1,
+        "prompt_logprobs": 2,
+        "structured_outputs": {"json": {"type": "string"}, "whitespace_pattern": " ?"},
+    },
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "n"},
+            {"role": "assistant", "tool_calls": [{"id": "c", "function": CALL}]},
+            {"role": "tool", "tool_call_id": "c", "content": "7"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": "auto",
+        "logprobs": True,
+        "continue_final_message": False,
+        "chat_template_kwargs": {"bos_token": "x"},
+        "response_format": schema_format({"type": "array", "items": {"enum": [1]}}),
+    },
+    "/v1/responses": {
+        "input": [
+            USER,
+            {"type": "reasoning", "content": [{"text": "Hm"}]},
+            {"type": "function_call", "call_id": "c"} | CALL,
+            {"type": "function_call_output", "call_id": "c", "output": "7"},
+        ],
+        "tools": [{"type": "function"} | FUNCTION],
+        "tool_choice": {"type": "function", "name": "f"},
+        "text": {"format": {"type": "json_object"}},
+        "metadata": {"a": "b"},
+        "top_logprobs": 1,
+    },
+}
+ODD_VALUES = [
+    None,
+    True,
+    0,
+    1,
+    -1,
+    2**63,
+    10**400,
+    1e-320,
+    1e308,
+    "",
+    "\0",
+    "{{",
+    '"\\ud800"',
+    [],
+    {},
+]
+ODD_VALUES += [[None], [[]], {"": None}, "[" * 5000, json.loads("[" * 190 + "]" * 190)]
+
+
+def places_in(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("path", GOOD_BODIES)
+def test_a_good_body_with_odd_values_anywhere_gets_no_server_error(api, path):
+    random, good = Random(5), json.dumps(SAMPLING | GOOD_BODIES[path])
+    assert api.http.post(path, content=good).status_code == 200
+    for _ in range(NUM_MUTATIONS):
+        body = json.loads(good)
+        for owner, key in random.sample(list(places_in(body)), random.randint(1, 2)):
+            owner[key] = random.choice(ODD_VALUES)
+        body["max_tokens"] = 3 if body["max_tokens"] is None else body["max_tokens"]
+        response = api.post(path, body)
+        assert response.status_code in (200, 400), (body, response.text)
+        assert b'"server_error"' not in response.content, body
 
 
 def test_the_docs_load_nothing_from_elsewhere(scripted):

@@ -189,6 +189,13 @@ def test_every_chunk_can_carry_usage(api):
     assert total == 5
 
 
+def test_a_chat_returns_the_same_token_ids_streamed_or_not(api):
+    whole, events = api.chat(max_tokens=5, **IDS), api.chat(max_tokens=5, stream=True, **IDS)
+    streamed = [i for event in events_of(events) for i in event["choices"][0]["token_ids"]]
+    assert streamed == choice_of(whole)["token_ids"]
+    assert events_of(events)[0]["prompt_token_ids"] == whole.json()["prompt_token_ids"]
+
+
 def test_tokenize_agrees_with_usage_and_detokenize_undoes_it(api):
     text = "Two  spaces,\ta tab,\nnaïve 東京 🦩<|im_end|>"
     body = api.post("/tokenize", {"prompt": text}).json()

@@ -129,7 +129,7 @@ def test_parallel_calls_stream_their_names_once_and_their_arguments_in_pieces(sc
 def test_tool_choice_none_leaves_calls_as_text(scripted):
     scripted.engine.say(TWO_CALLS)
     choice = choice_of(scripted.chat(tools=TOOLS, tool_choice="none"))
-    assert choice["message"] == {"role": "assistant", "content": TWO_CALLS}
+    assert choice["message"] == {"role": "assistant", "content": TWO_CALLS, "refusal": None}
 
 
 @pytest.mark.parametrize("reason", [FinishReason.LENGTH, FinishReason.STOP])

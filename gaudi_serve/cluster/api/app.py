@@ -13,7 +13,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 from msgspec.json import encode
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -69,7 +68,8 @@ def build_api(
     add_page(app)
 
     openapi.describe(app, bodies, open_paths={"/health", "/live", "/metrics"})
-    for fault in ApiError, InvalidRequestError, HTTPException, ConnectionError, ClientDisconnect:
+    expected = ApiError, InvalidRequestError, HTTPException, ConnectionError, ClientDisconnect
+    for fault in *expected, Exception:  # only the last is raised again, for the server to log
         app.add_exception_handler(fault, _refuse)
     if settings.allowed_origins:
         app.add_middleware(
@@ -142,7 +142,7 @@ class _Routes:
 
     async def metrics(self) -> Response:
         """The whole cluster's series, for Prometheus."""
-        return Response(await self._engine.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await self._engine.metrics(), media_type="text/plain; version=0.0.4")
 
     def _admit(self, request: Request) -> str:
         return self._keys.account_of(request.headers.get("authorization", ""))
@@ -185,8 +185,10 @@ async def _refuse(_: Request, fault: Exception) -> Response:
             error = ApiError(fault.status_code, fault.detail, headers=dict(fault.headers or {}))
         case ClientDisconnect():
             error = ApiError(HUNG_UP, "the body was cut short")
-        case _:
+        case ConnectionError():
             error = ApiError(503, "the scheduler cannot be reached", code="unavailable")
+        case _:
+            error = ApiError(500, "the server met a bug, which its log describes")
     # The message is not logged, since it may quote the request.
     request_id = f"refused-{secrets.token_hex(8)}"
     log.info("%s status=%d", request_id, error.status, extra={"request_id": request_id})

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from msgspec.json import encode
 from pydantic import Field, model_validator
 
 from gaudi_serve.cluster.api.fields import GenerationBody
@@ -62,6 +63,7 @@ class ChatReply(ChoicesReply):
     def __init__(self, service: Service, body: ChatBody, account: str) -> None:
         self._body = body
         super().__init__(service, body, account)
+        self._owes_prompt_ids = body.return_token_ids  # to the first chunk
         self._parsers = [ReplyParser(one.prompt.reply) for one in self.job.generations]
 
     def _params(self) -> SamplingParams:
@@ -79,6 +81,14 @@ class ChatReply(ChoicesReply):
             answer["prompt_logprobs"] = self._logprobs.for_prompt(first.prompt.token_ids, scores)
         return answer
 
+    def events(self) -> bytes:
+        events = super().events()
+        if self._owes_prompt_ids and events:
+            self._owes_prompt_ids = False
+            opening = b'{"prompt_token_ids":%b,' % encode(self.job.prompts[0].token_ids)
+            return events.replace(b"{", opening, 1)
+        return events
+
     def _choice(self, generation: Generation, output: Output) -> Json | None:
         parser = self._parsers[generation.index]
         num_earlier_calls = parser.num_calls
@@ -86,7 +96,7 @@ class ChatReply(ChoicesReply):
         message = self._message(parts, num_earlier_calls)
         if output.is_first:
             content = None if "tool_calls" in message else ""
-            message = {"role": "assistant", "content": content} | message
+            message = {"role": "assistant", "content": content, "refusal": None} | message
         key = "delta" if self.is_streamed else "message"
         choice: Json = {"index": generation.index, key: message, "logprobs": None}
         if self._body.logprobs:
