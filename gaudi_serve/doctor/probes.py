@@ -29,6 +29,7 @@ from gaudi_serve.kernels.sampling import LogitEdits, SampleRows
 FP8 = torch.float8_e4m3fn
 _HEAD_SIZE = 64  # so a row holds two query heads, a key head and a value head
 _NUM_ADAPTERS = 2
+_NUM_EXPERTS = 4
 _PASSES = (  # three merged prompts, their next chunks over cached context, and a decode
     ("prefill", (range(140), range(5), range(40))),
     ("prefill", (range(140, 170), range(5, 6), range(40, 135))),
@@ -78,11 +79,14 @@ def _rotary(pairs: int) -> Rotary:
 
 def _experts(narrow: torch.dtype | None) -> ExpertWeights:
     return ExpertWeights(
-        router=torch.eye(4, NUM_FEATURES),  # exact, so that rounding cannot choose other experts
+        router=torch.eye(_NUM_EXPERTS, NUM_FEATURES),  # exact, so rounding changes no choice
         num_chosen=2,
         renormalize=True,
-        ups=[_weights(256, narrow=narrow, seed=i, activation="silu", gated=True) for i in range(4)],
-        downs=[_weights(inputs=128, narrow=narrow, seed=i) for i in range(4)],
+        ups=[
+            _weights(256, narrow=narrow, seed=i, activation="silu", gated=True)
+            for i in range(_NUM_EXPERTS)
+        ],
+        downs=[_weights(inputs=128, narrow=narrow, seed=i) for i in range(_NUM_EXPERTS)],
     )
 
 
@@ -129,6 +133,7 @@ def run_probe(probe: Probe, device: Device, block_size: int) -> NDArray:
         attention.allocate(num_blocks)
         operations.insert(0, attention)
     table = _noise(VOCAB_SIZE + 1, NUM_FEATURES)
+    table[:, :_NUM_EXPERTS] = table[:, :_NUM_EXPERTS].argsort() / 2  # the router's, with no ties
     table[VOCAB_SIZE] = torch.inf
     model = _chain(kernels, table, operations)
     head = kernels.head(HeadWeights(_noise(VOCAB_SIZE, NUM_FEATURES, seed=2) / 16))

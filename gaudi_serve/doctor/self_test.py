@@ -2,9 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -31,16 +30,16 @@ NUM_STEPS = 200
 
 
 def self_test(device_type: type[Device], dtype: str) -> Iterator[Finding]:
-    checks = {name: partial(_check_kernel, probe) for name, probe in PROBES.items()}
-    for name, check in {**checks, "sampler": _check_sampler}.items():
-        yield from _guarded(name, partial(check, name, device_type, dtype))
-    yield from _guarded("tiny model", partial(_check_model, device_type, dtype))
+    for name, probe in PROBES.items():
+        yield from _guarded(name, _check_kernel(probe, name, device_type, dtype))
+    yield from _guarded("sampler", _check_sampler(device_type, dtype))
+    yield from _guarded("tiny model", _check_model(device_type, dtype))
 
 
-def _guarded(name: str, check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+def _guarded(name: str, check: Iterator[Finding]) -> Iterator[Finding]:
     """A kernel that fails is part of the report, and the others are still tried."""
     try:
-        yield from check()
+        yield from check
     except DeviceError:
         raise
     except Exception as error:
@@ -72,11 +71,11 @@ def _check_kernel(
     yield _judge(name, "error", rig.worst_row_error(*results), tolerance, pair[0])
 
 
-def _check_sampler(name: str, device_type: type[Device], dtype: str) -> Iterator[Finding]:
+def _check_sampler(device_type: type[Device], dtype: str) -> Iterator[Finding]:
     pair = _open_pair(device_type, dtype)
     actual, expected = (run_sampler(device, device_type.default_block_size) for device in pair)
     share = (actual != expected).mean()
-    yield _judge(name, "draws that differ", share, MAX_DIFFERENT_DRAWS, pair[0])
+    yield _judge("sampler", "draws that differ", share, MAX_DIFFERENT_DRAWS, pair[0])
 
 
 def _judge(name: str, measure: str, value: float, limit: float, device: Device) -> Finding:

@@ -7,6 +7,7 @@ from random import Random
 from llguidance import LLMatcher
 
 from gaudi_serve.executor.executor import Executor
+from gaudi_serve.kernels.interface import Shape
 from gaudi_serve.messages import Failed, PromptRead, Request, Sampling, StepPlan, Token
 from gaudi_serve.scheduler import Scheduler
 
@@ -20,7 +21,7 @@ class Tally:
     num_compiles: int = 0
     num_cpu_fallbacks: int = 0
     failures: list[str] = field(default_factory=list)
-    shapes: set[tuple[str, int, int]] = field(default_factory=set)
+    shapes: set[Shape] = field(default_factory=set)
 
 
 def run_traffic(executor: Executor, num_steps: int, seed: int = 0) -> Tally:
@@ -55,9 +56,10 @@ def _run_step(plan: StepPlan, scheduler: Scheduler, executor: Executor, tally: T
     scheduler.commit(_WORKER, result)
     tally.num_compiles += result.num_compiles
     tally.num_cpu_fallbacks += result.num_cpu_fallbacks
-    for phase, bucket in (("prefill", plan.prefill_bucket), ("decode", plan.decode_bucket)):
-        if bucket:
-            tally.shapes.add((phase, *bucket))
+    if plan.prefill_bucket:
+        tally.shapes.add(Shape("prefill", *plan.prefill_bucket))
+    if plan.decode_bucket:
+        tally.shapes.add(Shape("decode", *plan.decode_bucket))
 
 
 def _random_request(request_id: str, random: Random, executor: Executor) -> Request:

@@ -17,15 +17,11 @@ def test_a_device_from_another_package_is_installed_and_served_from(tmp_path):
     subprocess.run([*install, PACKAGE], check=True)
     flags = ("--device", "tiny", "--dtype", "float32")
     with run_server(model, *flags, env={"PYTHONPATH": str(site)}) as server:
-        reply = server.client().completions.create(
-            model=server.model,
-            prompt=[5, 6, 7],
-            max_tokens=12,
-            temperature=0,
-            extra_body={"ignore_eos": True, "return_token_ids": True},
-        )
+        body = {"model": server.model, "prompt": [5, 6, 7], "max_tokens": 12, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        [choice] = server.http.post("/v1/completions", json=body).json()["choices"]
         assert 'block_size="7"' in server.http.get("/metrics").text
-    assert reply.choices[0].token_ids == reference_greedy(load_reference(model), [5, 6, 7], 12)
+    assert choice["token_ids"] == reference_greedy(load_reference(model), [5, 6, 7], 12)
 
 
 def test_an_unknown_device_is_refused_with_the_choices():

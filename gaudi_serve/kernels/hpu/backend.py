@@ -34,7 +34,9 @@ class HpuBackend(Backend):
 
     def all_reduce(self, x: Tensor) -> Tensor:
         # The bridge keeps torch.distributed's own collectives out of graphs.
-        return collectives.all_reduce(x, "sum", torch.distributed.group.WORLD)
+        group = torch.distributed.group.WORLD
+        assert group is not None
+        return collectives.all_reduce(x, "sum", group)
 
     def write_rows(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
         table.index_copy_(0, indices.long(), rows)

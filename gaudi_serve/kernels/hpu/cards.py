@@ -17,7 +17,7 @@ NO_CARD = (
 )
 
 _QUERY = ["hl-smi", "-Q", "module_id,name,driver_version,memory.used", "-f", "csv,noheader"]
-_MAX_IDLE_MIB = 1024  # the driver keeps some for itself; the bridge reserves nearly all the rest
+_MAX_IDLE_MIB = 1024  # an idle card shows 768, which its driver keeps
 
 
 class Card(NamedTuple):
@@ -33,7 +33,10 @@ def list_cards() -> list[Card]:
     except (OSError, subprocess.TimeoutExpired):
         return []
     rows = csv.reader(output.splitlines(), skipinitialspace=True)
-    return sorted(Card(*row[:3], _mebibytes(row[3]) > _MAX_IDLE_MIB) for row in rows if row[3:])
+    return sorted(
+        Card(module_id, model, driver, _mebibytes(used) > _MAX_IDLE_MIB)
+        for module_id, model, driver, used in (row for row in rows if len(row) == 4)
+    )
 
 
 def count_cards() -> int:

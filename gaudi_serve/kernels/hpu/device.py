@@ -61,7 +61,8 @@ class HpuDevice(Accelerator):
 
 def _open_card(options: DeviceOptions) -> ModuleType:
     card = choose_card(options.rank)
-    os.environ[VISIBLE_MODULES] = os.environ[MODULE_ID] = card.module_id
+    if VISIBLE_MODULES in os.environ and card.module_id.isdigit():  # or else any free one will do
+        os.environ[VISIBLE_MODULES] = os.environ[MODULE_ID] = card.module_id
     use_recipe_cache(card, repr(options))
     try:
         from habana_frameworks.torch import hpu

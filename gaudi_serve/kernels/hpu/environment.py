@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def prepare() -> None:
 def use_recipe_cache(card: Card, model_key: str) -> None:
     """Keep compiled graphs on disk, in a folder for each case that would make them stale."""
     if RECIPE_CACHE in os.environ:
+        os.environ[RECIPE_CACHE] = os.environ[RECIPE_CACHE] or ",false"  # the bridge's form of none
         return
     software = [version(package) for package in (BRIDGE, "torch", "gaudi-serve")]
     digest = hashlib.sha256(repr([software, card.model, card.driver, model_key]).encode())
@@ -47,16 +49,16 @@ def use_recipe_cache(card: Card, model_key: str) -> None:
 
 
 def examine() -> list[Finding]:
-    cards = [
-        Finding(
-            f"module {card.module_id}",
-            f"{card.model}, driver {card.driver}, {'busy' if card.is_busy else 'free'}",
-            _driver_problem(card),
-        )
-        for card in list_cards()
-    ]
-    no_card = Finding("cards", "none", NO_CARD)
-    return [_examine_bridge(), _examine_mode(), *(cards or [no_card]), _examine_cache()]
+    cards = list(map(_examine_card, list_cards())) or [Finding("cards", "none", NO_CARD)]
+    return [_examine_bridge(), _examine_mode(), *cards, _examine_cache()]
+
+
+def _examine_card(card: Card) -> Finding:
+    state = f"{card.model}, driver {card.driver}, {'busy' if card.is_busy else 'free'}"
+    with suppress(PackageNotFoundError):
+        if _release(card.driver) != _release(version(BRIDGE)):
+            state += "; not the bridge's release, so see Intel's support matrix"
+    return Finding(f"module {card.module_id}", state)
 
 
 def _examine_bridge() -> Finding:
@@ -81,17 +83,6 @@ def _examine_mode() -> Finding:
     if os.environ.get("PT_HPU_LAZY_MODE", "0") == "0":
         return Finding("mode", "eager, with torch.compile")
     return Finding("mode", "lazy", LAZY_MODE_REFUSAL)
-
-
-def _driver_problem(card: Card) -> str | None:
-    """A driver serves the bridge of its own release, and of some earlier ones."""
-    try:
-        bridge = version(BRIDGE)
-        if _numbers(card.driver) >= _numbers(bridge):
-            return None
-    except (PackageNotFoundError, ValueError):
-        return None
-    return f"the driver is older than the bridge: update it to release {_release(bridge)}"
 
 
 def _examine_cache() -> Finding:
@@ -123,7 +114,3 @@ def _recipe_root() -> Path:
 
 def _release(full_version: str) -> str:
     return ".".join(full_version.strip().split(".")[:2])
-
-
-def _numbers(full_version: str) -> list[int]:
-    return [int(part) for part in _release(full_version).split(".")]

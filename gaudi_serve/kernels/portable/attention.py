@@ -45,8 +45,8 @@ class PagedAttention:
         self.backend = backend
         self.spec = spec
         self.rotary = rotary
-        self.query_norm = spec.query_norm and Norm(backend, spec.query_norm)
-        self.key_norm = spec.key_norm and Norm(backend, spec.key_norm)
+        self.query_norm = Norm(backend, spec.query_norm) if spec.query_norm else None
+        self.key_norm = Norm(backend, spec.key_norm) if spec.key_norm else None
         self.allocate(0)
 
     def allocate(self, num_blocks: int) -> None:
@@ -57,6 +57,7 @@ class PagedAttention:
         tokens, blocks, is_decode = inputs
         qkv, is_sound = zero_overflowed(qkv)
         q, k, v = self._split_heads(qkv, inputs)
+        # Before any read: otherwise Gaudi's compiler would copy the whole cache to write to it.
         k = self.keys.write(tokens.slots, k)
         v = self.values.write(tokens.slots, v)
         if is_decode:

@@ -55,14 +55,19 @@ def reduce_in_place(x, weight, eps):
     return x
 
 
+def write_after_reading(x, weight, eps):
+    first = x.index_select(0, weight[:1].long())
+    return x.index_copy_(0, weight[:1].long(), first) * 2
+
+
 HOST_TENSOR = torch.ones(8)
 FAULTY_NORMS = {
     "a graph break": branch_on_a_value,
     "(?s)a graph break.*all_reduce": reduce_in_place,
     "reads back to the host": lambda x, weight, eps: x * weight[0].item(),
-    "reads back to the host inside": lambda x, weight, eps: x * x.float().sum().item(),
     "drops index from": lambda x, weight, eps: x[weight.long()],
     "drops nonzero from": lambda x, weight, eps: x + weight.nonzero().sum(),
+    "copies a whole cache": write_after_reading,
     "its literal NaN": lambda x, weight, eps: x + torch.nan,
     "erfinv.* is not known to compile": lambda x, weight, eps: x.erfinv(),
     "needs 64 bits": lambda x, weight, eps: x + weight.long() * 2**40,

@@ -6,11 +6,11 @@ import torch
 from gaudi_serve.kernels.hpu import plugin
 from tests.support.device_check import check_case
 from tests.support.gaudi import gaudi_machine
-from tests.support.model_cases import CASES, FAMILIES
+from tests.support.model_cases import CASES
 
-# Tracing takes a second or two. The other cases differ from these only in sizes and weights, so
-# they go through the bridge's ops untraced.
-TRACED = {*FAMILIES, "fp8_blocks", "adapter_on_int8"}
+# Tracing takes a second or two. The other cases take no path that these and the self-test do not,
+# so they go through the bridge's ops untraced.
+TRACED = {"gemma2", "gpt2", "phi3", "qwen2", "qwen3_moe", "adapter_on_int8"}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -59,6 +59,7 @@ def test_finding_a_device_does_not_import_torch(tmp_path):
         ((4, 5), {"HABANA_VISIBLE_MODULES": "1"}, 5),  # Ray counts from 0
         ((1, 2), {"HABANA_VISIBLE_MODULES": "0"}, 2),
         ((1, 2), {"HABANA_VISIBLE_MODULES": "1"}, 1),
+        (("N/A",), {"HABANA_VISIBLE_MODULES": "0"}, "N/A"),
     ],
 )
 def test_the_assigned_card_is_opened(tmp_path, modules, variables, opened):
@@ -132,10 +133,13 @@ def test_the_recipe_cache_is_keyed_by_what_makes_it_stale(tmp_path):
     assert len({first, *others}) == 1 + len(others)
 
 
-def test_the_users_own_recipe_cache_is_kept(card):
-    os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = "/mine,true,5"
+@pytest.mark.parametrize(
+    ("given", "used"), [("/my,true,5", ["/my", "true", "5"]), ("", ["", "false"])]
+)
+def test_the_users_own_recipe_cache_is_kept(card, given, used):
+    os.environ["PT_HPU_RECIPE_CACHE_CONFIG"] = given
     open_device()
-    assert card.recipe_cache == ["/mine", "true", "5"]
+    assert card.recipe_cache == used
 
 
 @pytest.mark.parametrize(("name", "fault"), [("a,b", "has a comma"), ("file", "cannot be written")])
@@ -162,7 +166,7 @@ def test_doctor_names_versions_that_do_not_match(tmp_path):
     result = run_doctor(tmp_path, "--self-test", torch_version="2.5.1", driver="1.9.0")
     assert (result.returncode, result.stderr) == (1, "")
     assert "is built for torch 2.5" in result.stdout
-    assert "the driver is older than the bridge: update it to release 1.24" in result.stdout
+    assert "driver 1.9.0-ab12cd3, free; not the bridge's release" in result.stdout
 
 
 def test_doctor_without_gaudi_says_what_is_missing():

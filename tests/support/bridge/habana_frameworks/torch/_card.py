@@ -48,6 +48,7 @@ class Card:
         self.recipe_cache = os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", "").split(",")
         require(len(self.recipe_cache) <= 3, "the recipe cache takes a folder, a flag and a size")
         wanted = os.environ.get("HLS_MODULE_ID")
+        require(wanted is None or wanted.isdigit(), "HLS_MODULE_ID is a number")
         free = (m for m in modules if wanted in (None, str(m)) and self._lock(folder / f"card{m}"))
         self.module_id = next(free, None)
         if self.module_id is None:

@@ -28,7 +28,10 @@ COMPILED = set(
 
 
 class Inspection(TorchDispatchMode):
-    scratch_bytes = 0  # twice the largest intermediate value stands for the workspace
+    def __init__(self):
+        super().__init__()
+        self.scratch_bytes = 0  # twice the largest intermediate value stands for the workspace
+        self.operands = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -44,6 +47,10 @@ class Inspection(TorchDispatchMode):
         require(is_known, f"{op} is not known to compile on Gaudi")
         has_nan = any(isinstance(arg, float) and arg != arg for arg in args)
         require(not has_nan, f"the bridge drops {name} from compiled graphs for its literal NaN")
+        if name == "index_copy_":
+            is_first_use = not any(x is args[0] for x in self.operands)
+            require(is_first_use, "the bridge copies a whole cache unless its first use writes it")
+        self.operands += _tensors(args)
         if name == "index_copy_" and args[0].dtype.itemsize == 1:  # which the CPU lacks
             op(args[0].view(torch.uint8), *args[1:3], args[3].view(torch.uint8))
             return args[0]
