@@ -24,7 +24,7 @@ class WorkerSettings(SettingsGroup):
     """The most requests that one worker runs at a time."""
 
     max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens that one worker computes in a step. Default: the device's own."""
+    """The most tokens in one forward pass. Default: the device's own."""
 
     block_size: PositiveInt | None = None
     """Tokens in a block of the KV cache. Default: the device's own."""

@@ -7,7 +7,7 @@ import torch
 
 from gaudi_serve.buckets import build_buckets
 from gaudi_serve.buckets.shapes import Buckets, ShapeLimits
-from gaudi_serve.config import EngineSettings
+from gaudi_serve.config import BucketSettings, EngineSettings
 from gaudi_serve.errors import StartupError
 from gaudi_serve.executor import warm_up
 from gaudi_serve.executor.cache_size import count_blocks
@@ -49,6 +49,7 @@ class Runner:
         self.spec = self._warm_up(on_progress)
 
     def run(self, batch: Batch, shape: Shape | None) -> Activations:
+        shape = shape if self.device.static_shapes else None
         if self._group:
             self._group.announce(batch, shape)
         return self.device.run(self.model, batch, shape)
@@ -70,17 +71,19 @@ class Runner:
         if self.device.compiles_shapes:
             # The largest passes run on a cache of one block, so the real one leaves them room.
             self._allocate(1)
-            for shape in warm_up.largest_shapes(self._buckets(self._fit_cache())):
-                self._rehearse(shape)
+            for largest in warm_up.largest_shapes(self._buckets(self._fit_cache())):
+                self._rehearse(largest)
         limits = self._fit_cache()
         buckets = self._buckets(limits)
         self._allocate(limits.num_blocks)
         for shape in warm_up.with_progress(warm_up.shapes_for(self.device, buckets), on_progress):
             self._rehearse(shape)
+        # A device that needs no buckets still gets its steps in those that the user chose.
+        has_chosen_buckets = self._settings.model_fields_set & BucketSettings.model_fields.keys()
         return WorkerSpec(
             fingerprint=self._options.fingerprint,
             buckets=buckets,
-            static_shapes=self.device.static_shapes,
+            static_shapes=self.device.static_shapes or bool(has_chosen_buckets),
             long_context_start=self.checkpoint.long_context_start,
             **limits._asdict(),
         )

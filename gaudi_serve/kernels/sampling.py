@@ -33,7 +33,7 @@ def mix(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
     bits = (bits ^ (bits >> 16)) * np.uint32(MIX_MULTIPLIERS[0])
     bits = (bits ^ (bits >> 13)) * np.uint32(MIX_MULTIPLIERS[1])
-    return bits ^ (bits >> 16)
+    return bits ^ (bits >> np.uint32(16))
 
 
 def noise_keys(seeds: NDArray[np.uint32], positions: NDArray[np.uint32]) -> NDArray[np.uint32]:

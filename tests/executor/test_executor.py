@@ -1,10 +1,12 @@
 """The executor under plans written by hand."""
 
+import asyncio
 import threading
 
 import pytest
 from llguidance import LLMatcher
 
+from gaudi_serve import Pipeline, SamplingParams
 from gaudi_serve.buckets.shapes import DecodeBucket, PrefillBucket
 from gaudi_serve.config import EngineSettings
 from gaudi_serve.errors import StartupError
@@ -144,3 +146,15 @@ def test_the_cache_has_the_size_that_was_asked_for(model):
 def test_refusals(model, settings, message):
     with pytest.raises(StartupError, match=message):
         open_tiny(model, device="portable", **settings)
+
+
+def test_the_cpu_device_runs_in_the_buckets_that_it_is_given(model):
+    prompts = [PROMPT, PROMPT[:3], PROMPT[5:]]
+    settings = {"device": "cpu", "dtype": "float32", "max_num_batched_tokens": 16, "max_graphs": 6}
+    with Pipeline(model, **settings) as pipeline:
+        params = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+        results = pipeline.generate(prompts, params)
+        status = asyncio.run(pipeline._engine.status())
+    reference = load_reference(model)
+    assert [r.token_ids for r in results] == [reference_greedy(reference, p, 8) for p in prompts]
+    assert status["padding"]["block"] > 0
