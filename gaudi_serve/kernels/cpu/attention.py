@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, row_of
-from gaudi_serve.kernels.cpu.cache import MAX_HEAD_SIZE, Cache, Heads, keys_of
+from gaudi_serve.kernels.cpu.cache import MAX_HEAD_SIZE, Cache, Heads, key_panel, value_panel
 from gaudi_serve.kernels.cpu.inputs import (
     END,
     FIRST_QUERY,
@@ -29,7 +29,6 @@ from gaudi_serve.kernels.cpu.native.compiler import inline
 from gaudi_serve.kernels.cpu.native.pointers import (
     Pointer,
     address,
-    item_bytes,
     pointer_to,
     stack,
 )
@@ -97,9 +96,8 @@ class _Span(NamedTuple):
 
 def attend(job: Attending, task: int, _thread: Thread) -> int:
     inputs = job.inputs
-    kv_head, index = divmod(task, inputs.num_visits[0])
+    index, kv_head = divmod(task, job.heads.num_kv_heads)
     visit = inputs.visits + index * VISIT_FIELDS
-    next_visit = visit + (VISIT_FIELDS if index + 1 < inputs.num_visits[0] else 0)
     values = Rows(stack(job.queries.data, _HEADS_SIZE), job.heads.stride)
     room = _Queries(0, values, stack(np.int64, _MAX_QUERIES), stack(np.int64, _MAX_QUERIES))
     for first in range(0, visit[NUM_QUERIES] * job.heads.group, _MAX_QUERIES):
@@ -110,12 +108,21 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
         start = max(visit[START], oldest // inputs.span * inputs.span)
         while queries.count and start < visit[END]:
             span, start = _span(inputs, visit, kv_head, start), start + inputs.span
-            if start < visit[END]:
-                following = _span(inputs, visit, kv_head, start)
-            else:
-                following = _span(inputs, next_visit, kv_head, next_visit[START])
-            _attend_span(job, queries, span, following)
+            _attend_span(job, queries, span, _next_keys(job, task, start))
     return 0
+
+
+@inline
+def _next_keys(job: Attending, task: int, start: int) -> Panel:
+    """Those of this task from `start` on, or else the first of the next task."""
+    inputs, num_kv_heads = job.inputs, job.heads.num_kv_heads
+    visit = inputs.visits + task // num_kv_heads * VISIT_FIELDS
+    if start >= visit[END]:
+        task = min(task + 1, inputs.num_visits[0] * num_kv_heads - 1)
+        visit = inputs.visits + task // num_kv_heads * VISIT_FIELDS
+        start = visit[START]
+    block = blocks_of(inputs, visit[SEQUENCE], start)[0]
+    return key_panel(job.cache, block, task % num_kv_heads, 0)
 
 
 @inline
@@ -152,7 +159,7 @@ def _gather(job: Attending, visit: Pointer, kv_head: int, first: int, room: _Que
 
 
 @inline
-def _attend_span(job: Attending, queries: _Queries, span: _Span, following: _Span) -> None:
+def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel) -> None:
     heads = job.heads
     scores = Rows(stack(FLOAT32, _SCORES_SIZE), _SPAN_STRIDE)
     weights = Rows(stack(job.queries.data, _SCORES_SIZE), _SPAN_STRIDE)
@@ -165,7 +172,7 @@ def _attend_span(job: Attending, queries: _Queries, span: _Span, following: _Spa
         extra[_LARGEST], extra[_TOTAL] = _weigh(
             job, scores.data + row, start, end, span.length, weights.data + row
         )
-    _mix(job, weights, queries.count, span, following, results)
+    _mix(job, weights, queries.count, span, then, results)
     for query in range(queries.count):
         state = pointer_to(FLOAT32, queries.states[query])
         _fold(state, results.data + query * results.stride, heads.stride)
@@ -173,18 +180,21 @@ def _attend_span(job: Attending, queries: _Queries, span: _Span, following: _Spa
 
 @inline
 def _score(job: Attending, queries: _Queries, span: _Span, scores: Rows) -> None:
-    """A panel that reaches past its block makes junk, which the next block's scores replace."""
-    block_size, size = job.inputs.block_size, item_bytes(job.cache.data)
-    num_steps = (job.heads.size + STEP - 1) // STEP
-    num_panels = (block_size + PANEL - 1) // PANEL
-    share = job.cache.values_size * size // num_panels
-    for index in range((span.length + block_size - 1) // block_size):
-        keys = keys_of(job.cache, job.heads, span.blocks[index], span.kv_head)
-        for column in range(0, min(block_size, span.length - index * block_size), PANEL):
-            panel = Panel(pointer_to(np.int32, keys) + column, size * block_size)
-            out = Rows(scores.data + (index * block_size + column), scores.stride)
-            values = Ahead(address(keys + job.cache.keys_size) + column // PANEL * share, share)
-            multiply(job.tile, queries.values, queries.count, panel, num_steps, out, 0, values)
+    """A narrow panel makes junk past its block, which the next block's scores replace."""
+    cache, at, index, column = job.cache, 0, 0, 0
+    keys = key_panel(cache, span.blocks[0], span.kv_head, 0)
+    while at < span.length:
+        panel, out = keys, Rows(scores.data + at, scores.stride)
+        at, column = at + min(PANEL, cache.block_size - column), column + PANEL
+        if column >= cache.block_size:
+            index, column = index + 1, 0
+        if at < span.length:
+            keys = key_panel(cache, span.blocks[index], span.kv_head, column)
+        else:
+            keys = value_panel(cache, span.blocks[0], span.kv_head, 0)
+        num_steps = cache.key_depth // STEP
+        ahead = Ahead(address(keys.data), 4 * num_steps * panel.step_words)
+        multiply(job.tile, queries.values, queries.count, panel, num_steps, out, 0, ahead)
 
 
 @inline
@@ -192,43 +202,44 @@ def _weigh(
     job: Attending, scores: Pointer, start: int, end: int, length: int, weights: Pointer
 ) -> tuple[float, float]:
     """The softmax's numerators, for the keys from `start` to `end`, and zeros for all others."""
-    largest, total, at = floats(_NO_SCORE), floats(0), 0
-    while at < end:
-        score = load(scores + at) * job.scale
-        score = (soft_cap(score, job.softcap) if job.softcap else score) * LOG2_E
-        if at < start or at + LANES > end:
-            lanes = lane_numbers() + at
-            score = where((lanes >= start) & (lanes < end), score, -np.inf)
-        store(scores + at, score)
-        largest, at = at_least(largest, score), at + LANES
+    scale, largest, total = job.scale * np.float32(LOG2_E), floats(_NO_SCORE), floats(0)
+    if job.softcap:
+        for at in range(0, end, LANES):
+            store(scores + at, soft_cap(load(scores + at) * job.scale, job.softcap))
+        scale = np.float32(LOG2_E)
+    for at in range(0, start, LANES):
+        store(scores + at, where(lane_numbers() < start - at, -np.inf, load(scores + at)))
+    whole = max(end, 0) // LANES * LANES
+    for at in range(whole, length, LANES):
+        store(scores + at, where(lane_numbers() < end - at, load(scores + at), -np.inf))
+    for at in range(0, length, LANES):
+        largest = at_least(largest, load(scores + at))
     top = lane_max(largest)
-    for lane in range(0, at, LANES):
-        weight = exp2(load(scores + lane) - top)
-        store(weights + lane, weight)
+    for at in range(0, length, LANES):
+        weight = exp2((load(scores + at) - top) * scale)
+        store(weights + at, weight)
         total += weight
-    for lane in range(at, length + job.tile.depth_multiple, LANES):
-        store(weights + lane, floats(0))
-    return top, lane_sum(total)
+    for at in range(0, job.tile.depth_multiple, LANES):
+        store(weights + (length + at), floats(0))
+    return top * scale, lane_sum(total)
 
 
 @inline
-def _mix(
-    job: Attending, weights: Rows, count: int, span: _Span, following: _Span, results: Rows
-) -> None:
-    heads, block_size, size = job.heads, job.inputs.block_size, item_bytes(job.cache.data)
-    share, multiple = job.cache.keys_size * size // (heads.stride // PANEL), job.tile.depth_multiple
-    for index in range((span.length + block_size - 1) // block_size):
-        values = keys_of(job.cache, heads, span.blocks[index], span.kv_head) + job.cache.keys_size
-        x = Rows(weights.data + index * block_size, weights.stride)
-        depth = min(block_size, span.length - index * block_size)
-        num_steps = (depth + multiple - 1) // multiple * multiple // STEP
-        next_block = following.blocks[min(index, (following.length - 1) // block_size)]
-        next_keys = address(keys_of(job.cache, heads, next_block, following.kv_head))
-        for column in range(0, heads.size, PANEL):
-            panel = Panel(pointer_to(np.int32, values) + column, size * heads.size)
-            out = Rows(results.data + column, results.stride)
-            keys = Ahead(next_keys + column // PANEL * share, share)
-            multiply(job.tile, x, count, panel, num_steps, out, index, keys)
+def _mix(job: Attending, weights: Rows, count: int, span: _Span, then: Panel, out: Rows) -> None:
+    cache, multiple = job.cache, job.tile.depth_multiple
+    for index in range((span.length + cache.block_size - 1) // cache.block_size):
+        x = Rows(weights.data + index * cache.block_size, weights.stride)
+        remaining = span.length - index * cache.block_size
+        num_steps = (min(cache.block_size, remaining) + multiple - 1) // multiple * multiple // STEP
+        for column in range(0, cache.head_size, PANEL):
+            panel, following = value_panel(cache, span.blocks[index], span.kv_head, column), then
+            if column + PANEL < cache.head_size:
+                following = value_panel(cache, span.blocks[index], span.kv_head, column + PANEL)
+            elif remaining > cache.block_size:
+                following = value_panel(cache, span.blocks[index + 1], span.kv_head, 0)
+            ahead = Ahead(address(following.data), 4 * num_steps * panel.step_words)
+            sums = Rows(out.data + column, out.stride)
+            multiply(job.tile, x, count, panel, num_steps, sums, index, ahead)
 
 
 @inline

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
+from gaudi_serve.kernels.cpu.native.cores import usable_cores
 from gaudi_serve.kernels.cpu.native.pointers import Pointer
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.panels import PANEL
@@ -15,7 +16,6 @@ from gaudi_serve.kernels.cpu.panels import PANEL
 MAX_RUN_ROWS = 128  # their activations stay in the second-level cache while the panels pass by
 BUNDLE_ROWS = 8  # a task of a kernel that works row by row
 FIRST_ROW, NUM_ROWS, MATRIX, RUN_FIELDS = range(4)
-_SPARE_ROWS = 32  # AMX reads whole tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Buffer(Struct):
     def empty(cls, num_rows: int, width: int, dtype: type[np.generic]) -> "Buffer":
         # The extra panel also keeps rows of a round width out of each other's cache sets.
         stride = memory.round_up(width, PANEL) + PANEL
-        return cls(memory.zeros((num_rows + _SPARE_ROWS, stride), dtype), stride, width)
+        return cls(memory.zeros((num_rows, stride), dtype), stride, width)
 
     @classmethod
     def absent(cls, dtype: type[np.generic]) -> "Buffer":
@@ -63,8 +63,10 @@ class Runs(Struct):
 
 
 @cache
-def even_runs(num_rows: int) -> NDArray[np.int64]:
+def even_runs(num_rows: int, num_threads: int = 1) -> NDArray[np.int64]:
     num_runs = -(-num_rows // MAX_RUN_ROWS)
+    if num_rows >= num_threads * MAX_RUN_ROWS // 2:
+        num_runs = memory.round_up(num_runs, num_threads)  # each core keeps to its own rows
     size = memory.round_up(-(-num_rows // num_runs), 8) if num_rows else 1
     runs = [(first, min(size, num_rows - first), 0) for first in range(0, num_rows, size)]
     return np.array(runs, np.int64).reshape(-1, RUN_FIELDS)
@@ -86,7 +88,7 @@ class RowSet(Struct):
     def resize(self, num_rows: int) -> None:
         if num_rows != self.count[0]:
             self.count[0], self.num_bundles[0] = num_rows, -(-num_rows // BUNDLE_ROWS)
-            self.runs.fill(even_runs(num_rows))
+            self.runs.fill(even_runs(num_rows, usable_cores()))
 
 
 @inline

@@ -1,8 +1,8 @@
 """One layer's KV cache, and the kernel that norms and rotates new tokens and writes them there.
 
-For each block and KV head, the keys and then the values lie in the layout of panels, so that
+For each block and KV head, the keys and then the values lie as panels, one after another, so that
 attention is two ordinary products. The keys' columns are the block's tokens, and their depth is
-the head. For the values it is the other way round.
+the head. For the values it is the other way round. The last panel of each may be narrow.
 """
 
 from dataclasses import dataclass
@@ -11,14 +11,21 @@ import numpy as np
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, row_of
 from gaudi_serve.kernels.cpu.inputs import BLOCK, FIRST_TOKEN, NUM_TOKENS, WRITE_FIELDS, Inputs
+from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import Pointer, item_bytes, pointer_to, stack
+from gaudi_serve.kernels.cpu.native.pointers import (
+    Pointer,
+    item_bytes,
+    pointer_to,
+    prefetch_to_write,
+    stack,
+)
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Thread
-from gaudi_serve.kernels.cpu.native.vectors import fma, lane_numbers, where
-from gaudi_serve.kernels.cpu.numbers import FLOAT32, load, store
-from gaudi_serve.kernels.cpu.panels import place
+from gaudi_serve.kernels.cpu.native.vectors import fma, lane_numbers, load_words, store_first, where
+from gaudi_serve.kernels.cpu.numbers import FLOAT32, encode, load, store
+from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
 from gaudi_serve.kernels.cpu.rowwise import Norm, normalize
 
 MAX_HEAD_SIZE = 512
@@ -35,15 +42,34 @@ class Heads(Struct):
 
 @dataclass(frozen=True, eq=False)
 class Cache(Struct):
-    data: Pointer  # [blocks, KV heads, keys_size + values_size]
-    keys_size: int
-    values_size: int
+    data: Pointer  # [blocks, KV heads, keys then values]
+    num_kv_heads: int
+    head_size: int
+    block_size: int
+    key_depth: int  # the two sizes, in whole steps
+    value_depth: int
+    entry_size: int
+
+    @classmethod
+    def empty(cls, num_blocks: int, heads: Heads, block_size: int, dtype: type) -> "Cache":
+        depths = memory.round_up(heads.size, STEP), memory.round_up(block_size, STEP)
+        entry_size = depths[0] * block_size + depths[1] * heads.size
+        data = memory.reserve((num_blocks, heads.num_kv_heads, entry_size), dtype)
+        return cls(data, heads.num_kv_heads, heads.size, block_size, *depths, entry_size)
 
 
 @inline
-def keys_of(cache: Cache, heads: Heads, block: int, kv_head: int) -> Pointer:
-    index = block * heads.num_kv_heads + kv_head
-    return cache.data + index * (cache.keys_size + cache.values_size)
+def key_panel(cache: Cache, block: int, kv_head: int, first_token: int) -> Panel:
+    keys = cache.data + (block * cache.num_kv_heads + kv_head) * cache.entry_size
+    width = min(PANEL, cache.block_size - first_token)
+    return Panel(keys + first_token * cache.key_depth, width * item_bytes(keys))
+
+
+@inline
+def value_panel(cache: Cache, block: int, kv_head: int, first_feature: int) -> Panel:
+    values = key_panel(cache, block, kv_head, cache.block_size).data
+    width = min(PANEL, cache.head_size - first_feature)
+    return Panel(values + first_feature * cache.value_depth, width * item_bytes(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,32 +88,63 @@ class Writing(Struct):
 def write(job: Writing, task: int, _thread: Thread) -> int:
     """A task is one KV head of the new tokens of one block."""
     inputs, heads = job.inputs, job.heads
-    kv_head, index = divmod(task, inputs.num_writes[0])
+    index, kv_head = divmod(task, heads.num_kv_heads)
     entry = inputs.writes + index * WRITE_FIELDS
-    keys = keys_of(job.cache, heads, entry[BLOCK], kv_head)
-    values = keys + job.cache.keys_size
-    first_key = heads.num_kv_heads * heads.group
-    head, rounded = stack(FLOAT32, _HEAD_ROOM), stack(keys, _HEAD_ROOM)
+    key = (heads.num_kv_heads * heads.group + kv_head) * heads.size
+    value = key + heads.num_kv_heads * heads.size
+    head, rounded = stack(FLOAT32, _HEAD_ROOM), stack(job.cache.data, _HEAD_ROOM)
     for token in range(entry[FIRST_TOKEN], entry[FIRST_TOKEN] + entry[NUM_TOKENS]):
         row = inputs.token_rows[token]
         qkv, offset = row_of(job.qkv, row), inputs.positions[row] % inputs.block_size
+        if token == entry[FIRST_TOKEN]:
+            _prefetch_keys(job.cache, entry[BLOCK], kv_head, offset)
         for query in range(kv_head * heads.group, (kv_head + 1) * heads.group):
             _prepare(job, job.query_norm, qkv + query * heads.size, row, head)
             _round(head, heads.size, row_of(job.queries, row) + query * heads.stride)
-
-        _prepare(job, job.key_norm, qkv + (first_key + kv_head) * heads.size, row, head)
+        _prepare(job, job.key_norm, qkv + key, row, head)
         _round(head, heads.size, rounded)
-        key_words, column = pointer_to(np.int32, rounded), pointer_to(np.int32, keys) + offset
-        for word in range((heads.size * item_bytes(keys) + 3) // 4):
-            column[word * inputs.block_size] = key_words[word]
-
-        # Products read values in whole steps. Old ones get the weight 0, but might be NaN.
-        for at in range(job.cache.values_size if offset == 0 else 0):
-            values[at] = 0
-        _round(qkv + (first_key + heads.num_kv_heads + kv_head) * heads.size, heads.size, rounded)
-        for feature in range(heads.size):
-            place(values, heads.size, offset, feature)[0] = rounded[feature]
+        _put_key(job.cache, entry[BLOCK], kv_head, offset, rounded)
+        _put_value(job.cache, entry[BLOCK], kv_head, offset, qkv + value)
     return 0
+
+
+@inline
+def _key_column(cache: Cache, block: int, kv_head: int, offset: int) -> Rows:
+    panel = key_panel(cache, block, kv_head, offset - offset % PANEL)
+    words = pointer_to(np.int32, panel.data) + offset % PANEL
+    return Rows(words, panel.step_words // item_bytes(cache.data))
+
+
+@inline
+def _prefetch_keys(cache: Cache, block: int, kv_head: int, offset: int) -> None:
+    column = _key_column(cache, block, kv_head, offset)
+    for word in range(cache.key_depth * item_bytes(cache.data) // 4):
+        prefetch_to_write(column.data + word * column.stride)
+
+
+@inline
+def _put_key(cache: Cache, block: int, kv_head: int, offset: int, key: Pointer) -> None:
+    column = _key_column(cache, block, kv_head, offset)
+    for word in range(cache.key_depth * item_bytes(key) // 4):
+        column.data[word * column.stride] = pointer_to(np.int32, key)[word]
+
+
+@inline
+def _put_value(cache: Cache, block: int, kv_head: int, offset: int, value: Pointer) -> None:
+    """Merges each feature into the word that it shares with the neighbouring tokens."""
+    size = item_bytes(cache.data)
+    if offset == 0:  # products read whole steps: old values would weigh 0, but might be NaN
+        values = value_panel(cache, block, kv_head, 0).data
+        for at in range(cache.value_depth * cache.head_size):
+            values[at] = 0
+    word_row, byte = divmod(offset * size, 4)
+    for feature in range(0, cache.head_size, LANES):
+        panel = value_panel(cache, block, kv_head, feature - feature % PANEL)
+        width = panel.step_words // size
+        target = pointer_to(np.int32, panel.data) + (word_row * width + feature % PANEL)
+        bits = encode(cache.data, load(value + feature)) << 8 * byte
+        kept = load_words(target) & (1 << 8 * byte) - 1
+        store_first(target, kept | bits, cache.head_size - feature)
 
 
 @inline

@@ -26,7 +26,7 @@ class CpuDevice:
     static_shapes: ClassVar[bool] = False
     compiles_shapes: ClassVar[bool] = False
     collective_backend: ClassVar[str] = "gloo"
-    default_block_size: ClassVar[int] = 32
+    default_block_size: ClassVar[int] = 64
     default_max_num_batched_tokens: ClassVar[int] = 512
     default_max_cache_bytes: ClassVar[int | None] = 4 * 2**30
 

@@ -107,7 +107,7 @@ def pack(
         num_steps,
         step_words,
         column_scales,
-        np.empty(0, np.float32) if bias is None else _by_column(bias, columns),
+        np.zeros(columns.shape, np.float32) if bias is None else _by_column(bias, columns),
     )
 
 

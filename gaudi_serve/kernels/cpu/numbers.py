@@ -57,13 +57,20 @@ def load(source: Pointer) -> Vector:
 
 @inline
 def store(target: Pointer, x: Vector) -> None:
-    """Rounds to the target's format."""
     if holds(target, BFLOAT16):
-        store_halves(target, _to_bfloat16(x))
+        store_halves(target, encode(target, x))
     elif holds(target, FP8):
-        store_bytes(target, _to_fp8(x))
+        store_bytes(target, encode(target, x))
     else:
         store_vector(target, x)
+
+
+@inline
+def encode(kind: Pointer, x: Vector) -> Vector:
+    """Rounds to the pointer's format, and gives the bits at the low end of each word."""
+    if holds(kind, BFLOAT16):
+        return _to_bfloat16(x)
+    return _to_fp8(x) if holds(kind, FP8) else bits_of(x)
 
 
 @inline

@@ -15,7 +15,7 @@ from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.target import HAS_BFLOAT16, LANES
 from gaudi_serve.kernels.cpu.native.threads import Stage
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FORMATS, as_array
-from gaudi_serve.kernels.cpu.panels import PANEL, STEP
+from gaudi_serve.kernels.cpu.panels import PANEL
 from gaudi_serve.kernels.cpu.products import Adapters, product_stage
 from gaudi_serve.kernels.cpu.recording import Activations, Recording
 from gaudi_serve.kernels.cpu.rowwise import Norm
@@ -229,15 +229,11 @@ class _Attention:
         self._norms = Norm.of(spec.query_norm), Norm.of(spec.key_norm)
         block_size, self._format = kernels.options.block_size, FORMATS[kernels.options.cache_dtype]
         self._tile = best_tile(kernels.operand, self._format, np.gcd(size, block_size))
-        self._sizes = (
-            memory.round_up(size, STEP) * block_size,
-            memory.round_up(block_size, STEP) * size,
-        )
         self.allocate(1)
 
     def allocate(self, num_blocks: int) -> None:
-        shape = (num_blocks, self._heads.num_kv_heads, sum(self._sizes))
-        self._cache = cache.Cache(memory.reserve(shape, self._format), *self._sizes)
+        block_size = self._kernels.options.block_size
+        self._cache = cache.Cache.empty(num_blocks, self._heads, block_size, self._format)
         self._kernels.num_allocations += 1
 
     def __call__(self, qkv: Activations, recording: Recording) -> Activations:

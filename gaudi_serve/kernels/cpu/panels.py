@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import Pointer, holds, item_bytes, pointer_to
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, holds, pointer_to
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.vectors import (
     Vector,
@@ -52,14 +52,7 @@ class Rows(NamedTuple):
 
 class Panel(NamedTuple):
     data: Pointer
-    step_words: int  # from one step to the next: more than its own, if it is cut from wider rows
-
-
-@inline
-def place(data: Pointer, width: int, k: int, column: int) -> Pointer:
-    """Where input k of a column lies, among rows of `width` words."""
-    per_word = 4 // item_bytes(data)
-    return data + ((k // per_word * width + column) * per_word + k % per_word)
+    step_words: int  # fewer than usual in a narrow panel, whose other columns come out as junk
 
 
 @inline

@@ -21,11 +21,18 @@ from gaudi_serve.kernels.cpu.buffers import (
 )
 from gaudi_serve.kernels.cpu.matrices import Matrix
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import Pointer, pointer_to, present, stack
+from gaudi_serve.kernels.cpu.native.pointers import (
+    Pointer,
+    item_bytes,
+    pointer_to,
+    prefetch,
+    prefetch_to_write,
+    stack,
+)
 from gaudi_serve.kernels.cpu.native.structs import Struct
-from gaudi_serve.kernels.cpu.native.target import LANES
+from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES, LANES
 from gaudi_serve.kernels.cpu.native.threads import Stage, Thread
-from gaudi_serve.kernels.cpu.native.vectors import Vector, floats, fma
+from gaudi_serve.kernels.cpu.native.vectors import Vector, fma
 from gaudi_serve.kernels.cpu.numbers import FLOAT32, load, sigmoid, store
 from gaudi_serve.kernels.cpu.panels import PANEL, Panel, Rows
 from gaudi_serve.kernels.cpu.tiles import Ahead, multiply
@@ -82,19 +89,42 @@ def _product(job: Product, task: int, thread: Thread) -> int:
     index, panel = divmod(task, job.matrices[0].num_panels)
     run = job.runs.table + index * RUN_FIELDS
     first, count, matrix = run[FIRST_ROW], run[NUM_ROWS], job.matrices[run[MATRIX]]
-    sums, part = stack(FLOAT32, _SUMS_SIZE), stack(FLOAT32, _SUMS_SIZE)
-    ahead = _next_panel(job, task, thread)
+    sums, width = stack(FLOAT32, _SUMS_SIZE), LANES if job.gated else PANEL
+    out = Rows(row_of(job.out, first) + panel * width, job.out.stride)
+    _claim_lines(out, count, width)
+    # `rest` is all that goes into the result besides the last group's products.
+    rest, last = Rows(matrix.bias + panel * PANEL, 0), matrix.num_groups - 1
+    if last or job.adapters.runs.count[0]:
+        rest = _repeat(rest.data, count, stack(FLOAT32, _SUMS_SIZE))
+        _add_adapters(job.adapters, panel, first, count, rest.data)
+    ahead, scales = _next_panel(job, task, thread), matrix.scales + panel * (last + 1) * PANEL
     share = ahead.num_bytes // matrix.num_groups
+    for side in (0, LANES):
+        prefetch(scales + side)
+        prefetch(rest.data + side)
     for group in range(matrix.num_groups):
         x = Rows(row_of(job.x, first) + group * matrix.group_size, job.x.stride)
-        weights, target = _panel(matrix, panel, group), Rows(part if group else sums, PANEL)
-        next_part = Ahead(ahead.address + group * share, share)
-        multiply(matrix.tile, x, count, weights, matrix.num_steps, target, 0, next_part)
-        _scale(matrix, panel, group, target.data, sums, count)
-    _add_adapters(job.adapters, panel, first, count, sums)
-    for row in range(count):
-        _finish(job, sums + row * PANEL, row_of(job.out, first + row), panel)
+        weights, part = _panel(matrix, panel, group), Ahead(ahead.address + group * share, share)
+        multiply(matrix.tile, x, count, weights, matrix.num_steps, Rows(sums, PANEL), 0, part)
+        for at in range(0, count * PANEL if group < last else 0, LANES):
+            scale = load(scales + (group * PANEL + at % PANEL))
+            store(rest.data + at, fma(load(sums + at), scale, load(rest.data + at)))
+    _finish(job, sums, scales + last * PANEL, rest, count, out)
     return 0
+
+
+@inline
+def _claim_lines(out: Rows, count: int, width: int) -> None:
+    for row in range(count):
+        for at in range(0, width, CACHE_LINE_BYTES // item_bytes(out.data)):
+            prefetch_to_write(out.data + (row * out.stride + at))
+
+
+@inline
+def _repeat(row: Pointer, count: int, target: Pointer) -> Rows:
+    for at in range(0, count * PANEL, LANES):
+        store(target + at, load(row + at % PANEL))
+    return Rows(target, PANEL)
 
 
 @inline
@@ -124,18 +154,8 @@ def _next_panel(job: Product, task: int, thread: Thread) -> Ahead:
 
 
 @inline
-def _scale(matrix: Matrix, panel: int, group: int, part: Pointer, sums: Pointer, n: int) -> None:
-    """Adds a group's scaled products to the sums, which begin as the bias."""
-    for side in (0, LANES):
-        scale = load(matrix.scales + ((panel * matrix.num_groups + group) * PANEL + side))
-        bias = load(matrix.bias + (panel * PANEL + side)) if present(matrix.bias) else floats(0)
-        for at in range(side, n * PANEL, PANEL):
-            store(sums + at, fma(load(part + at), scale, load(sums + at) if group else bias))
-
-
-@inline
 def _add_adapters(adapters: Adapters, panel: int, first: int, count: int, sums: Pointer) -> None:
-    for index in range(adapters.runs.count[0] if present(adapters.reduced.data) else 0):
+    for index in range(adapters.runs.count[0]):
         run = adapters.runs.table + index * RUN_FIELDS
         start = max(first, run[FIRST_ROW])
         num_rows = min(first + count, run[FIRST_ROW] + run[NUM_ROWS]) - start
@@ -148,13 +168,20 @@ def _add_adapters(adapters: Adapters, panel: int, first: int, count: int, sums: 
 
 
 @inline
-def _finish(job: Product, sums: Pointer, out: Pointer, panel: int) -> None:
-    left, right = _activate(job.activation, load(sums)), load(sums + LANES)
-    if job.gated:
-        store(out + panel * LANES, left * right)
-    else:
-        store(out + panel * PANEL, left)
-        store(out + (panel * PANEL + LANES), _activate(job.activation, right))
+def _finish(
+    job: Product, sums: Pointer, scales: Pointer, rest: Rows, count: int, out: Rows
+) -> None:
+    left_scale, right_scale = load(scales), load(scales + LANES)
+    for row in range(count):
+        products, others = sums + row * PANEL, rest.data + row * rest.stride
+        left = _activate(job.activation, fma(load(products), left_scale, load(others)))
+        right = fma(load(products + LANES), right_scale, load(others + LANES))
+        target = out.data + row * out.stride
+        if job.gated:
+            store(target, left * right)
+        else:
+            store(target, left)
+            store(target + LANES, _activate(job.activation, right))
 
 
 @inline

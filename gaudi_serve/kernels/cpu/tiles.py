@@ -35,18 +35,19 @@ from gaudi_serve.kernels.cpu.native.vectors import (
     floats,
     fma,
     from_bits,
+    in_order,
     load_floats,
     load_words,
     store_vector,
     words,
 )
-from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32
+from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FP8
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows, decode
 
 _EXPANDED_WORDS = 6 * 1024
 _STEP_SIZE = STEP * PANEL
 _TILE_SIZE = TILE_ROWS * PANEL
-_ANY_NUMBER = 1 << 30
+ANY_NUMBER = 1 << 30
 
 
 class Ahead(NamedTuple):
@@ -70,8 +71,9 @@ class Tile(Struct):
 @cache
 def vector_tile(operand: type[np.generic], stored: type[np.generic]) -> Tile:
     direct = compile_sweep(sweep, operand, stored)
-    if stored is operand:
-        return Tile(direct, _ANY_NUMBER, 0, direct)
+    # Beside the dot products there is time to decode for each tile anew, except from FP8.
+    if stored is operand or (operand is BFLOAT16 and stored is not FP8):
+        return Tile(direct, ANY_NUMBER, 0, direct)
     plain = compile_sweep(sweep, operand, operand)
     return Tile(direct, TILE_ROWS, compile_expand(operand, stored), plain)
 
@@ -203,6 +205,6 @@ _dot_pairs = dot_pairs if HAS_BFLOAT16 else inline(lambda _a, _b, sums: sums)  #
 @inline
 def _add_product(kind: Pointer, a: Vector, b: Vector, sums: Pointer) -> None:
     if holds(kind, BFLOAT16):
-        store_vector(sums, _dot_pairs(a, b, load_floats(sums)))
+        store_vector(sums, in_order(_dot_pairs(a, b, load_floats(sums))))
     else:
-        store_vector(sums, fma(from_bits(a), from_bits(b), load_floats(sums)))
+        store_vector(sums, in_order(fma(from_bits(a), from_bits(b), load_floats(sums))))

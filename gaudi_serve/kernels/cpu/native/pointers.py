@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast
 
+from gaudi_serve.kernels.cpu.native.target import IS_AMD
+
 Pointer: TypeAlias = Any  # a NumPy array outside compiled code
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
@@ -148,8 +150,21 @@ def call(_context: Any, _function: Any, arguments: Any) -> Any:
     return types.int64(types.int64, arguments), emit
 
 
+def _prefetch(builder: Builder, place: Value, *, to_write: bool) -> None:
+    pointer = builder.inttoptr(place, I8.as_pointer())
+    level = 3 if IS_AMD or to_write else 2  # 3 is the first-level cache, and 2 the second
+    call_named(
+        builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(to_write)), I32(level), I32(1)
+    )
+
+
 @instruction(types.void, types.int64)
 def prefetch(builder: Builder, place: Value) -> None:
-    """Starts to read a line into the second-level cache. Any address is safe."""
-    pointer = builder.inttoptr(place, I8.as_pointer())
-    call_named(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    """Starts to read a cache line. Any address is safe."""
+    _prefetch(builder, place, to_write=False)
+
+
+@instruction(types.void, types.int64)
+def prefetch_to_write(builder: Builder, place: Value) -> None:
+    """Starts to take a cache line from the other cores, so that a store need not wait for that."""
+    _prefetch(builder, place, to_write=True)

@@ -10,6 +10,7 @@ _override: str | None = vars(config)["CPU_FEATURES"]
 _flags = get_host_cpu_features() if _override is None else _override
 FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
 
+IS_AMD = "sse4a" in FEATURES
 HAS_BFLOAT16 = "avx512bf16" in FEATURES
 HAS_AMX = HAS_BFLOAT16 and "amx-bf16" in FEATURES
 

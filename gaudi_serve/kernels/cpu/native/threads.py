@@ -4,6 +4,9 @@ A stage is a kernel and a number of independent tasks. Each thread starts on its
 them, in order, and then takes from the others' shares. Whoever finishes the last task opens the
 next stage. So nobody waits for a thread that has lost its core, unless that thread is within a
 task. A wait spins briefly and then sleeps, which hands the core to that very thread.
+
+Tasks are numbered on and on, across stages and programs. So no counter is ever reset, and a thread
+that wakes up with old news finds nothing to claim.
 """
 
 import ctypes
@@ -34,10 +37,13 @@ from gaudi_serve.kernels.cpu.native.pointers import (
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
 
-SPIN_NS = 60_000
+_PATIENCE_NS = 2_000
+_SPIN_NS = 60_000
 _CLOCK = time.CLOCK_MONOTONIC
 _LINE = 16  # int64s between two counters, so that they share no cache line
 _KERNEL, _JOB, _COUNT, _TASKS_EACH, _COLUMNS = range(5)  # of a program's table
+_FIRST, _END, _DONE, _STAGE, _SLEEPERS = range(5)  # of the board, which is one cache line
+_DISMISSED = -1
 _ONE = np.ones(1, np.int64)
 
 
@@ -73,11 +79,8 @@ class Program:
 @dataclass(frozen=True, eq=False)
 class _Team(Struct):
     threads: list[Thread]
-    stage: Pointer  # the address of the open stage's row; 0 between programs
-    shares: Pointer  # for each thread: its share's end << 32 | its next task
-    num_unfinished: Pointer
-    num_changes: Pointer  # grows whenever there is something new to see; below 0 dismisses
-    num_sleepers: Pointer
+    board: Pointer
+    cursors: Pointer  # for each thread: the next task of its share, unless that starts later
     mutex: Pointer
     condition: Pointer
 
@@ -99,7 +102,7 @@ class _Pool:
     def _replace_team(self, num_threads: int) -> _Team:
         if self._team:
             self._lead(self._team.address, 0)
-        sizes = (1, num_threads, 1, 1, 1, 1, 1)
+        sizes = (1, num_threads, 1, 1)
         team = _Team(
             [Thread(index, num_threads) for index in range(num_threads)],
             *(memory.zeros((size * _LINE,), np.int64) for size in sizes),
@@ -126,52 +129,59 @@ _THREAD = numba_type(Thread(0, 1).kind)
 def _lead(team: _Team, table: int) -> int:
     """Runs a program to its end. The table 0 dismisses the helpers."""
     if table == 0:
-        _announce(team, -(1 << 62))
+        _announce(team, _DISMISSED)
         return 0
     _open(team, team.threads[0], pointer_to(np.int64, table))
     while True:
-        seen = _read(team.num_changes)
-        if _read(team.stage) == 0:
+        end = _read(team.board + _END)
+        if _read(team.board + _STAGE) == 0:
             return 0
-        _work(team, team.threads[0])
-        _wait(team, seen)
+        _take_part(team, team.threads[0], end)
 
 
 def _assist(team: _Team, index: int) -> int:
     while True:
-        seen = _read(team.num_changes)
-        if seen < 0:
+        end = _read(team.board + _END)
+        if end == _DISMISSED:
             return 0
-        _work(team, team.threads[index])
-        _wait(team, seen)
+        _take_part(team, team.threads[index], end)
 
 
 @inline
-def _work(team: _Team, thread: Thread) -> None:
-    # A claimed task keeps its stage open, so the stage is read after the claim.
-    stage, num_done = pointer_to(np.int64, 0), 0
+def _take_part(team: _Team, thread: Thread, end: int) -> None:
+    """Returns once the stage whose tasks reach up to `end` is over."""
+    first = _read(team.board + _FIRST)  # if it is a later stage's, every share is empty
     for turn in range(thread.num_threads):
-        share = team.shares + (thread.index + turn) % thread.num_threads * _LINE
-        task = _claim(share)
-        while task >= 0:
-            stage = pointer_to(np.int64, _read(team.stage))
-            call(stage[_KERNEL], (stage[_JOB], task, thread))
-            task, num_done = _claim(share), num_done + 1
-    if num_done and _add(team.num_unfinished, -num_done) == num_done:
+        _work(team, thread, (thread.index + turn) % thread.num_threads, first, end)
+        # The owners are usually about to finish, and a look at their shares would slow them.
+        if _spin(team, end, 0 if turn else _PATIENCE_NS):
+            return
+    if not _spin(team, end, _SPIN_NS):
+        _sleep(team, end)
+
+
+@inline
+def _work(team: _Team, thread: Thread, owner: int, first: int, end: int) -> None:
+    start = first + owner * (end - first) // thread.num_threads
+    stop = first + (owner + 1) * (end - first) // thread.num_threads
+    cursor, stage, num_done = team.cursors + owner * _LINE, pointer_to(np.int64, 0), 0
+    while True:
+        seen = _read(cursor)
+        task = max(seen, start)
+        if task >= stop:
+            break
+        if _replace(cursor, seen, task + 1):
+            if num_done == 0:  # from here on the stage cannot end without this thread
+                stage = pointer_to(np.int64, _read(team.board + _STAGE))
+            call(stage[_KERNEL], (stage[_JOB], task - first, thread))
+            num_done += 1
+    if num_done and _add(team.board + _DONE, num_done) + num_done == end:
         _open(team, thread, stage + _COLUMNS)
 
 
 @inline
-def _claim(share: Pointer) -> int:
-    state = _read(share)
-    if state & 0xFFFFFFFF < state >> 32:
-        state = _add(share, 1)
-    return state & 0xFFFFFFFF if state & 0xFFFFFFFF < state >> 32 else -1
-
-
-@inline
 def _open(team: _Team, thread: Thread, stage: Pointer) -> None:
-    num_tasks = 0
+    first, num_tasks = _read(team.board + _END), 0
     while stage[_KERNEL]:
         num_tasks = pointer_to(np.int64, stage[_COUNT])[0] * stage[_TASKS_EACH]
         if num_tasks > 1:
@@ -179,38 +189,40 @@ def _open(team: _Team, thread: Thread, stage: Pointer) -> None:
         if num_tasks:  # not worth a word to the others
             call(stage[_KERNEL], (stage[_JOB], num_tasks - 1, thread))
         stage = stage + _COLUMNS
-    if stage[_KERNEL]:
-        _write(team.num_unfinished, num_tasks)
-        _write(team.stage, address(stage))
-        for index in range(thread.num_threads):
-            start = index * num_tasks // thread.num_threads
-            end = (index + 1) * num_tasks // thread.num_threads
-            _write(team.shares + index * _LINE, end << 32 | start)
-    else:
-        _write(team.stage, 0)
-    _announce(team, 1)
+    if not stage[_KERNEL]:  # an empty stage, under a number of its own, marks the end
+        first, num_tasks, stage = first + 1, 0, pointer_to(np.int64, 0)
+    _write(team.board + _FIRST, first)
+    _write(team.board + _DONE, first)
+    _write(team.board + _STAGE, address(stage))
+    _announce(team, first + num_tasks)
 
 
 @inline
-def _announce(team: _Team, change: int) -> None:
-    _add(team.num_changes, change)
-    if _read(team.num_sleepers):
+def _announce(team: _Team, end: int) -> None:
+    _write(team.board + _END, end)
+    if _add(team.board + _SLEEPERS, 0):  # unlike a read, it cannot overtake the write
         _mutex_lock(team.mutex)  # once it is ours, the sleeper is truly asleep
         _mutex_unlock(team.mutex)
         _condition_broadcast(team.condition)
 
 
 @inline
-def _wait(team: _Team, seen: int) -> None:
-    deadline = _now_ns() + SPIN_NS
-    while _now_ns() < deadline:
-        if _read(team.num_changes) != seen:
-            return
+def _spin(team: _Team, end: int, duration_ns: int) -> bool:
+    """Whether the stage ended in that time."""
+    deadline = _now_ns() + duration_ns
+    while _read(team.board + _END) == end:
+        if _now_ns() >= deadline:
+            return False
+    return True
+
+
+@inline
+def _sleep(team: _Team, end: int) -> None:
     _mutex_lock(team.mutex)
-    _add(team.num_sleepers, 1)
-    while _read(team.num_changes) == seen:
+    _add(team.board + _SLEEPERS, 1)
+    while _read(team.board + _END) == end:
         _condition_wait(team.condition, team.mutex)
-    _add(team.num_sleepers, -1)
+    _add(team.board + _SLEEPERS, -1)
     _mutex_unlock(team.mutex)
 
 
@@ -235,6 +247,12 @@ def _write(builder: Builder, counter: Value, value: Value) -> None:
 def _add(builder: Builder, counter: Value, amount: Value) -> Value:
     """Gives the value before."""
     return builder.atomic_rmw("add", counter, amount, "seq_cst")
+
+
+@instruction(types.boolean, None, types.int64, types.int64)
+def _replace(builder: Builder, counter: Value, old: Value, new: Value) -> Value:
+    """Fails if the counter no longer has the old value."""
+    return builder.extract_value(builder.cmpxchg(counter, old, new, "seq_cst"), 1)
 
 
 def _libc(name: str, *parameters: Any) -> Any:

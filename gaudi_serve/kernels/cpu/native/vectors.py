@@ -20,7 +20,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     instruction,
     overload_operator,
 )
-from gaudi_serve.kernels.cpu.native.target import LANES
+from gaudi_serve.kernels.cpu.native.target import FEATURES, LANES
 
 Vector: TypeAlias = Any
 
@@ -120,6 +120,17 @@ def store_vector(builder: Builder, pointer: Value, vector: Value) -> None:
     _store(builder, pointer, vector)
 
 
+@instruction(types.void, None, Words, Words)
+def store_first(builder: Builder, pointer: Value, words: Value, count: Value) -> None:
+    """Leaves the memory of the other lanes alone."""
+    mask = builder.icmp_signed("<", lane_numbers(builder), count)
+    name, target = (
+        f"llvm.masked.store.v{LANES}i32.p0",
+        builder.bitcast(pointer, _WORDS.as_pointer()),
+    )
+    call_named(builder, name, ir.VoidType(), words, target, I32(4), mask)
+
+
 @instruction(types.void, None, Words)
 def store_halves(builder: Builder, pointer: Value, words: Value) -> None:
     _store(builder, pointer, builder.trunc(words, _HALVES))
@@ -185,6 +196,15 @@ def at_most(builder: Builder, x: Value, ceiling: Value) -> Value:
 def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     """a * b + c"""
     return call_named(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+
+@instruction(Floats, Floats)
+def in_order(builder: Builder, x: Value) -> Value:
+    """`x`, computed here and no later. On x86 LLVM would otherwise do all of a loop's loads first,
+    and run out of registers."""
+    if "avx" not in FEATURES:
+        return x
+    return builder.asm(ir.FunctionType(_FLOATS, [_FLOATS]), "", "=v,0", [x], side_effect=True)
 
 
 @instruction(types.boolean, Mask)
