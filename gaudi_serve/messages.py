@@ -126,6 +126,13 @@ class Failed(Struct, frozen=True, array_like=True, tag=True):
 Event = Queued | Started | PromptScored | Token | PromptRead | Failed
 
 
+def is_last(event: Event) -> bool:
+    """Whether the event ends its request."""
+    if isinstance(event, Token):
+        return event.finish_reason is not None
+    return isinstance(event, PromptRead | Failed)
+
+
 # Scheduler to worker
 
 
