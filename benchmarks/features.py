@@ -4,6 +4,7 @@
 
 The first server is compared with the best of the others. Figures are output tokens a second, except
 that `score` counts prompt tokens. With --save and --load, servers can be run one at a time.
+vLLM needs `--enable-auto-tool-choice --tool-call-parser hermes` for `tool`.
 """
 
 import argparse

@@ -10,7 +10,7 @@ from gaudi_serve.config import EngineSettings
 from gaudi_serve.executor import open_executor
 from gaudi_serve.frontend.engine import Listener
 from gaudi_serve.frontend.frontend import Frontend
-from gaudi_serve.messages import Event, Failed, FinishReason, PromptRead, StepResult, Token
+from gaudi_serve.messages import FinishReason, StepResult, is_last
 from gaudi_serve.scheduler import Scheduler
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class LocalEngine:
     def _deliver(self) -> None:
         for event in self._scheduler.take_events():
             if listener := self._listeners.get(event.request_id):
-                if _is_last(event):
+                if is_last(event):
                     del self._listeners[event.request_id]
                 listener.receive(event)
 
@@ -107,9 +107,3 @@ class BackgroundEngine(LocalEngine):
 def open_local(settings: EngineSettings) -> tuple[Frontend, LocalEngine]:
     executor = open_executor(settings)
     return Frontend(executor.checkpoint, settings), LocalEngine(executor)
-
-
-def _is_last(event: Event) -> bool:
-    if isinstance(event, Token):
-        return event.finish_reason is not None
-    return isinstance(event, Failed | PromptRead)

@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from gaudi_serve.errors import InvalidRequestError
 
 _Item = TypeVar("_Item")
-Many = Annotated[list[_Item], Field(fail_fast=True)]  # a million bad items make one error
+# Validation holds the GIL, so a million bad items must make one error, and at once.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+Many = Annotated[Items[_Item], Field(max_length=16384)]
+MAX_KEYS = 4096
 
 
 class Checked(BaseModel):
@@ -20,10 +23,15 @@ class Checked(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
+    def _screen(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        if len(values) > MAX_KEYS:
+            raise ValueError(f"an object may have at most {MAX_KEYS} keys")
         given = {name: value for name, value in values.items() if value is not None}
+        for name, value in given.items():
+            if type(value) is dict and len(value) > MAX_KEYS:
+                raise InvalidRequestError(f"it may have at most {MAX_KEYS} keys", name[:64])
         for name in given.keys() & cls.unsupported:
             if given.pop(name) not in cls.unsupported[name]:
                 raise InvalidRequestError("this is not supported", name)
@@ -35,8 +43,7 @@ class Checked(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            # Of a union's members, the one that got furthest is the one that was meant.
-            problem = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
+            problem = max(error.errors(include_input=False), key=_relevance)
         path = _path(values, problem["loc"], is_missing=problem["type"] == "missing")
         cause = problem.get("ctx", {}).get("error")
         if isinstance(cause, InvalidRequestError) and cause.field:
@@ -48,6 +55,11 @@ class Checked(BaseModel):
 
 def invalid(field: str, reason: str) -> InvalidRequestError:
     return InvalidRequestError(f"{field}: {reason}", field)
+
+
+def _relevance(problem: Any) -> tuple[bool, int]:
+    """Of a union's members, the one that got furthest is the one that was meant."""
+    return problem["type"] == "too_long", len(problem["loc"])
 
 
 def _path(value: Any, location: tuple[int | str, ...], is_missing: bool) -> list[str]:

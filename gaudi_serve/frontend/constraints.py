@@ -27,7 +27,7 @@ def write_grammar(
     structure: StructuredOutputs | None, reply: ReplyFormat, added_tokens: Mapping[str, int]
 ) -> str:
     """Raises ValueError if the constraint cannot be read."""
-    rules = {}
+    rules: dict[str, str] = {}
     if reply.functions:
         follows_text = not (structure or reply.must_call)
         rules |= _call_rules(reply, added_tokens, follows_text)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from gaudi_serve.errors import InvalidRequestError
-from gaudi_serve.frontend.checked import Checked, Many
+from gaudi_serve.frontend.checked import Checked, Items, Many
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
@@ -70,12 +70,12 @@ class NamedTool(Checked):
 
 
 class Conversation(Checked):
-    messages: Many[Message] = Field(min_length=1, max_length=16384)
-    tools: Many[Tool] = Field(default_factory=list, max_length=1024)
+    messages: Many[Message] = Field(min_length=1)
+    tools: Items[Tool] = Field(default_factory=list, max_length=1024)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
-    documents: Many[dict[str, str]] | None = None
+    documents: Many[dict[str, Any]] | None = None
     """Passages for a template that cites documents."""
 
     add_generation_prompt: bool = True

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from gaudi_serve.frontend.checked import Checked, Many
+from gaudi_serve.frontend.checked import Checked, Items, Many
 from gaudi_serve.kernels.sampling import MAX_TOP_LOGPROBS
 
-TokenIds = Many[StrictInt]
+TokenIds = Items[StrictInt]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 NumTokens = Annotated[int, Field(ge=0, lt=2**31)]
 StopString = Annotated[str, Field(min_length=1, max_length=8192)]
@@ -86,11 +86,11 @@ class SamplingFields(Checked):
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
 
-    logit_bias: dict[int, float] = Field(default_factory=dict, max_length=4096)
+    logit_bias: dict[int, float] = Field(default_factory=dict)
     """What to add to the logit of each token id. Values are clamped to -100 and 100."""
 
     stop: Annotated[
-        Many[StopString],
+        Items[StopString],
         Field(max_length=256),
         BeforeValidator(_as_list, json_schema_input_type=StopString | list[StopString]),
     ] = Field(default_factory=list)
@@ -118,8 +118,7 @@ class SamplingFields(Checked):
 
 
 class Prompts(Checked):
-    prompt: str | TokenIds | Many[str | TokenIds]
-    """Text or token ids, or a list of either."""
+    prompt: str | TokenIds | Items[str | TokenIds]
 
     def each(self) -> list[str | list[int]]:
         prompt: Any = self.prompt

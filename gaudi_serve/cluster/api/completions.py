@@ -2,10 +2,10 @@
 
 from gaudi_serve.cluster.api.fields import GenerationBody
 from gaudi_serve.cluster.api.reply import ChoicesReply, Json, Service
-from gaudi_serve.frontend.checked import invalid
+from gaudi_serve.frontend.checked import Many, invalid
 from gaudi_serve.frontend.frontend import Frontend
 from gaudi_serve.frontend.generation import Generation, Output, Prompt
-from gaudi_serve.frontend.params import NumLogprobs, Prompts, SamplingParams
+from gaudi_serve.frontend.params import NumLogprobs, Prompts, SamplingParams, TokenIds
 from gaudi_serve.frontend.vocabulary import Detokenizer
 from gaudi_serve.messages import Logprobs
 
@@ -14,6 +14,9 @@ MAX_CHOICES = 1024  # prompts times n
 
 class CompletionBody(GenerationBody, Prompts):
     unsupported = GenerationBody.unsupported | {"prompt_embeds": (), "suffix": ("",)}
+
+    prompt: str | TokenIds | Many[str | TokenIds]
+    """Text or token ids, or a list of either."""
 
     echo: bool = False
     """Put the prompt before the output. With `logprobs`, score it too."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from gaudi_serve.cluster.api.fields import GenerationBody, JsonSchema, ResponseFormat
-from gaudi_serve.frontend.checked import Checked, Many, invalid
+from gaudi_serve.frontend.checked import Checked, Items, Many, invalid
 from gaudi_serve.frontend.conversation import (
     Content,
     Conversation,
@@ -101,7 +101,7 @@ class ResponsesBody(GenerationBody):
     instructions: str | None = None
     n: Literal[1] = 1
     max_output_tokens: int | None = Field(default=None, ge=1, lt=2**31)
-    tools: Many[FunctionTool] = Field(default_factory=list, max_length=1024)
+    tools: Items[FunctionTool] = Field(default_factory=list, max_length=1024)
     tool_choice: Literal["auto", "none", "required"] | ChosenFunction = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = Field(default_factory=TextOptions)
