@@ -35,8 +35,10 @@ class DevicePlugin:
     examine: Callable[[], list[Finding]] = list  # without opening a card
 
 
-def find_device(name: str) -> tuple[str, DevicePlugin]:
-    """The device of that name, or for `auto` the best one of this machine, with its name."""
+def find_device(
+    name: str, is_present: Callable[[DevicePlugin], bool] = lambda plugin: plugin.count() > 0
+) -> tuple[str, DevicePlugin]:
+    """The device of that name, or for `auto` the best one that is present, with its name."""
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if name in installed.names:
         return name, installed[name].load()
@@ -45,5 +47,5 @@ def find_device(name: str) -> tuple[str, DevicePlugin]:
         raise DeviceError(f"there is no device {name!r}: choose one of {choices}")
     plugins = {entry.name: entry.load() for entry in installed}
     ranked = sorted((p.rank, name) for name, p in plugins.items() if p.rank is not None)
-    best = next(name for _, name in ranked if plugins[name].count())
+    best = next(name for _, name in ranked if is_present(plugins[name]))
     return best, plugins[best]
