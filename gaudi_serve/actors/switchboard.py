@@ -21,9 +21,8 @@ from gaudi_serve.link.protocol import (
     Starting,
     ToScheduler,
     Warm,
-    is_last,
 )
-from gaudi_serve.messages import Abort, Event, Progress, Request, StepResult
+from gaudi_serve.messages import Abort, Event, Progress, Request, StepResult, is_last
 from gaudi_serve.scheduler import ProtocolError, Scheduler
 
 logger = logging.getLogger(__name__)

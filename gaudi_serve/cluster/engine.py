@@ -10,8 +10,8 @@ from typing import Any
 from gaudi_serve.config.scheduling import QueueSettings
 from gaudi_serve.frontend.engine import Listener
 from gaudi_serve.link.peer import Link, LinkLostError
-from gaudi_serve.link.protocol import Answer, Events, Query, Readiness, Report, is_last
-from gaudi_serve.messages import Abort, Event, Failed, Fault, FinishReason
+from gaudi_serve.link.protocol import Answer, Events, Query, Readiness, Report
+from gaudi_serve.messages import Abort, Event, Failed, Fault, FinishReason, is_last
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from importlib.metadata import entry_points
 from typing import Any
 
 import ray
@@ -20,7 +19,7 @@ from gaudi_serve.cluster.embedded import embedded_ray
 from gaudi_serve.cluster.listening import Endpoint
 from gaudi_serve.config import ServerSettings
 from gaudi_serve.errors import StartupError
-from gaudi_serve.kernels.registry import ENTRY_POINT_GROUP, find_device
+from gaudi_serve.kernels.registry import DevicePlugin, find_device
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +45,8 @@ def launch(
         ray_cluster = _joined_ray(address, name) if address else _private_ray(settings)
         is_alive = stack.enter_context(ray_cluster)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
-        if settings.device == "auto":
-            settings = settings.model_copy(update={"device": _best_device_in_cluster()})
+        device, _ = find_device(settings.device, _is_in_cluster)
+        settings = settings.model_copy(update={"device": device})
         check_resources(settings)
         application = build_application(settings, api_keys, endpoint)
         target = serve.RunTarget(application, name, route_prefix=None)
@@ -111,14 +110,8 @@ def _has_serve() -> bool:
     return any(actor["namespace"] == SERVE_NAMESPACE for actor in actors)
 
 
-def _best_device_in_cluster() -> str:
-    present = ray.cluster_resources()
-    plugins = {entry.name: entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)}
-    return min(
-        (plugin.rank, name)
-        for name, plugin in plugins.items()
-        if plugin.rank is not None and (plugin.ray_resource or "CPU") in present
-    )[1]
+def _is_in_cluster(plugin: DevicePlugin) -> bool:
+    return not plugin.ray_resource or plugin.ray_resource in ray.cluster_resources()
 
 
 def _wait_until_ready(name: str, endpoint: Endpoint, api_keys: Sequence[str]) -> None:

@@ -9,13 +9,10 @@ from msgspec import Struct
 from gaudi_serve.messages import (
     Abort,
     Event,
-    Failed,
     Progress,
-    PromptRead,
     Request,
     StepPlan,
     StepResult,
-    Token,
     WorkerSpec,
 )
 
@@ -106,13 +103,6 @@ class Answer(Struct, frozen=True, tag=True):
 
 
 FromScheduler = Welcome | Dismissed | Events | Readiness | Answer | StepPlan
-
-
-def is_last(event: Event) -> bool:
-    """Whether the event ends its request."""
-    if isinstance(event, Token):
-        return event.finish_reason is not None
-    return isinstance(event, PromptRead | Failed)
 
 
 def open_socket(kind: int, timeout_s: float) -> zmq.asyncio.Socket:
