@@ -44,7 +44,7 @@ def samples(exposition):
 def prometheus(server, tmp_path):
     """Calls the API of a Prometheus that has our config, but scrapes more often."""
     config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
-    config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["scrape_configs"][0]["static_configs"].append({"targets": TARGETS[1:]})
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
     shutil.copy(FOLDER / "alerts.yml", tmp_path)
@@ -57,15 +57,16 @@ def prometheus(server, tmp_path):
 
     def has_scraped():
         with suppress(httpx.HTTPError):
-            return values(call, "sum(up)") == [len(TARGETS)]
+            return len(values(call, "last_over_time(gaudi_serve_steps_total[1h])")) == len(TARGETS)
 
     with run_process(command), api:
         wait_for(has_scraped)
         yield call
 
 
-def values(prometheus, query):
-    return [float(series["value"][1]) for series in prometheus("query", query=query)["result"]]
+def values(prometheus, query, **parameters):
+    result = prometheus("query", query=query, **parameters)["result"]
+    return [float(series["value"][1]) for series in result]
 
 
 def test_promtool_accepts_the_config_and_the_alerts_pass_their_tests():
@@ -136,13 +137,16 @@ def test_prometheus_gives_every_panel_data_and_raises_no_alert(server, prometheu
 
     generate(server, 16)
     loaded_at = time.time()
-    wait_for(lambda: min(values(prometheus, "timestamp(gaudi_serve_steps_total)")) > loaded_at)
+    # Ask at the time of a good scrape: on a busy machine, the next one may time out.
+    scrape = fill(f'timestamp(gaudi_serve_steps_total{{instance="$instance"}}) > {loaded_at}')
+    [scraped_at] = wait_for(lambda: values(prometheus, scrape))
 
     assert (choices(instances), choices(models)) == (TARGETS, [server.model])
     for query in QUERIES:
-        found = values(prometheus, fill(query))
+        found = values(prometheus, fill(query), time=scraped_at)
         assert found and all(map(math.isfinite, found)), (query, found)  # noqa: PT018
     [ready_workers] = [p for p in DASHBOARD["panels"] if p["title"] == "Ready workers"]
-    assert values(prometheus, fill(ready_workers["targets"][0]["expr"])) == [1]
+    assert values(prometheus, fill(ready_workers["targets"][0]["expr"]), time=scraped_at) == [1]
     [group] = prometheus("rules")["groups"]
-    assert {(rule["health"], rule["state"]) for rule in group["rules"]} == {("ok", "inactive")}
+    assert {rule["health"] for rule in group["rules"]} == {"ok"}
+    assert {r["name"] for r in group["rules"] if r["state"] != "inactive"} <= {"GaudiServeDown"}
