@@ -96,7 +96,7 @@ def hpu_backend(graph, example_inputs):
     return run
 
 
-def _compile_whole(function, *, backend="inductor", compile=torch.compile, **options):
+def _compile_whole(function=None, *, backend="inductor", compile=torch.compile, **options):
     if backend != "hpu_backend":
         return compile(function, backend=backend, **options)
     compiled = compile(function, backend=backend, **options | {"fullgraph": True})
