@@ -26,25 +26,41 @@ def balanced(limits: ShapeLimits, max_graphs: int | None = None) -> Buckets:
 def _balanced_grid(limits: ShapeLimits, density: float) -> Buckets:
     """Sizes are close together where padding is a large part of a step, and far apart elsewhere."""
     full, top_context = limits.max_num_batched_tokens, limits.max_request_blocks
-    # Most prompts are read whole, and have no context.
+    # Most prompts are read whole, and have no context. Long ones are cut to fill a bucket.
     prefill = [
         (tokens, 0)
-        for low, high, per_octave in ((32, 512, 4), (512, full, 4.6))
-        for tokens in ladder(low, min(high, full), per_octave * density, precision=5, step=16)
+        for low, high, per_octave in ((32, 512, 5.5), (512, full, 3))
+        for tokens in ladder(low, min(high, full), per_octave * density, precision=5, step=8)
     ]
     # A long prompt fills whole chunks, so only its context varies, until the last one.
-    contexts = ladder(4, top_context, density) + ladder(16, top_context, 2 * density)
+    contexts = [1, *ladder(4, top_context, density), *ladder(16, top_context, 2 * density)]
     prefill += [(full, context) for context in contexts]
     prefill += product(ladder(128, full, 0.75 * density), ladder(4, top_context, density / 2))
 
-    # A pass of few rows takes about as long as reading the weights, however it is padded.
-    decode = []
     few = min(16, limits.max_rows)
-    for rows in (1, *ladder(4, few, density), *ladder(few, limits.max_rows, 2 * density)):
-        per_octave = density * (2 if rows >= min(8, few) else 0.4)
-        blocks = ladder(max(2 * rows, 16), limits.max_decode_blocks(rows), per_octave, precision=6)
-        decode += [(rows, count) for count in blocks]
+    sizes = sorted({1, *ladder(4, few, density), *ladder(few, limits.max_rows, 2 * density)})
+    decode = [
+        (rows, blocks)
+        for index, rows in enumerate(sizes)
+        for blocks in _decode_blocks(limits, rows, density, stagger=index % 2)
+    ]
     return Buckets.of(prefill, decode)
+
+
+def _decode_blocks(limits: ShapeLimits, rows: int, density: float, stagger: int) -> list[int]:
+    low, top = max(3 * rows // 2, 16), limits.max_decode_blocks(rows)
+    if rows < min(8, limits.max_rows):  # it takes as long as reading the weights, however padded
+        return ladder(low, top, 0.4 * density, precision=6)
+    if rows < 16:
+        return ladder(low, top, 2 * density, precision=6)
+    # With long contexts, spare rows cost less than spare blocks. So neighbouring sizes take
+    # alternate rungs of one ladder, and a pass borrows the larger size's when that fits better.
+    middle = min(10 * rows, top)
+    rungs = ladder(16, limits.max_decode_blocks(limits.max_rows), 3 * density, precision=6)
+    return [
+        *ladder(low, middle, 2.5 * density, precision=6),
+        *(blocks for blocks in rungs[stagger::2] if 1.15 * middle < blocks <= top),
+    ]
 
 
 def exponential(limits: ShapeLimits) -> Buckets:
