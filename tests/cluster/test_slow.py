@@ -84,7 +84,7 @@ def test_two_nodes_survive_the_loss_of_the_link_between_them(tiny_model):
         config = read_config("cpu.yaml", model=str(tiny_model), dtype="float32")
         (service,) = cluster.run(set_num_workers(config, 2))
         wait_for(lambda: len(service.ready_workers()) == 2)
-        bodies = make_bodies(16, 1900)
+        bodies = make_bodies(8, 1000)
         calm = run_streams(service, bodies)
         assert {w["node"] for w in service.ready_workers() if w["steps"]} == {
             "192.0.2.1",

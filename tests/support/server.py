@@ -15,6 +15,8 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.programs import require
+
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 300
 
@@ -91,6 +93,7 @@ def run_process(command, env=None):
         log = Path(folder, "log")
         env = os.environ | {"TMPDIR": folder} | (env or {})
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
+        command = [require("setpriv"), "--pdeathsig=KILL", *command]  # even if the tests are killed
         with log.open("w") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
         try:
