@@ -13,13 +13,14 @@ async def main():
     async with AsyncOpenAI(base_url="http://127.0.0.1:8000/v1", api_key=key) as client:
         model = (await client.models.list()).data[0].id
 
-        async def complete(prompt):
-            completion = await client.completions.create(
-                model=model, prompt=prompt, max_tokens=12, temperature=0, stop="."
+        async def ask(question):
+            messages = [{"role": "user", "content": question}]
+            completion = await client.chat.completions.create(
+                model=model, messages=messages, max_tokens=20, temperature=0
             )
-            print(f"{prompt}{completion.choices[0].text}")
+            print(question, completion.choices[0].message.content)
 
-        await asyncio.gather(*(complete(f"The capital of {name} is") for name in COUNTRIES))
+        await asyncio.gather(*(ask(f"What is the capital of {name}?") for name in COUNTRIES))
 
 
 asyncio.run(main())

@@ -9,7 +9,7 @@ from tests.support.server import ROOT
 
 # What each prints, whatever the model says.
 OUTPUTS = {
-    "many_requests.py": r"(The capital of (France|Japan|Kenya|Peru) is.*){4}",
+    "many_requests.py": r"(What is the capital of (France|Japan|Kenya|Peru).*){4}",
     "offline.py": r"The capital of France is.+Water boils at.+",
     "stream_chat.py": r"\S",
     "structured_output.py": r"Review\(sentiment='\w+', would_return=(True|False)\)",
