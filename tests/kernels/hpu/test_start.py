@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -159,7 +160,7 @@ def test_doctor_lists_cards_versions_and_the_cache(tmp_path):
     assert "module 0 HL-225, driver 1.24.1-ab12cd3, free" in lines
     assert "module 1 HL-225, driver 1.24.1-ab12cd3, busy" in lines
     assert f"recipe cache {tmp_path}/cache/gaudi-serve/recipes, 0 MiB" in lines
-    assert f"torch {torch.__version__}" in lines
+    assert f"torch {version('torch')}" in lines
 
 
 def test_doctor_names_versions_that_do_not_match(tmp_path):
