@@ -60,11 +60,9 @@ def launch(
 
 @contextmanager
 def _private_ray(settings: ServerSettings) -> Iterator[IsAlive]:
-    num_replicas = 1 + settings.ingress_replicas + settings.workers * settings.tensor_parallel_size
-    resources = _local_resources(settings)
-    with embedded_ray(
-        resources, num_processes=num_replicas + 1
-    ) as is_alive:  # and Serve's controller
+    num_ranks = settings.workers * settings.tensor_parallel_size
+    num_processes = num_ranks + settings.ingress_replicas + 2  # the scheduler, Serve's controller
+    with embedded_ray(_local_resources(settings), num_processes) as is_alive:
         # The controller would print a failed start's traceback, where one line says it all.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
         yield is_alive

@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from gaudi_serve.pipeline import Pipeline
-from tests.support.checkpoints import save_checkpoint
 from tests.support.gaudi import gaudi_environment
 from tests.support.network import Namespace, ip
 from tests.support.null_server import CRASH, HANG, run_null_server
@@ -111,27 +110,40 @@ def test_a_cpu_config_runs_as_it_is(name):
             assert "Paris" in reply.choices[0].message.content
 
 
-def test_the_gaudi_configs_run_on_the_double(tmp_path):
-    model = save_checkpoint(tmp_path / "model", num_attention_heads=8, intermediate_size=128)
-    small = {
-        "max_model_len": 128,
-        "max_num_seqs": 2,
-        "max_num_batched_tokens": 128,
-        "max_graphs": 2,
-    }
-    env = gaudi_environment(tmp_path, modules=tuple(range(8)), memory_bytes=2**28)
-    names = ["gaudi", "gaudi-8-cards", "gaudi-tensor-parallel", "gaudi-autoscaling", "rayservice"]
-    with ray_cluster(f"--resources={json.dumps({'HPU': 8})}", env=env) as cluster:
-        for name in names:
-            config = read_config(f"{name}.yaml", model=str(model), stall_timeout_s=150, **small)
-            config["http_options"]["host"] = "127.0.0.1"
-            config["applications"][0]["name"] = name
-            (service,) = cluster.run(config)
-            assert all_finished(run_streams(service, make_bodies(16, 8, kinds=KINDS[:3])))
-            assert service.status()["compiles_after_warmup"] == 0
-            print(name, len(service.ready_workers()), "workers")
+@pytest.fixture(scope="module")
+def two_cards(tmp_path_factory):
+    env = gaudi_environment(tmp_path_factory.mktemp("gaudi"), modules=(0, 1), memory_bytes=2**28)
+    with ray_cluster(f"--resources={json.dumps({'HPU': 2})}", env=env) as cluster:
+        yield cluster
 
-        config["applications"][0]["deployments"] = [{"name": "Worker", "ray_actor_options": {}}]
-        config["applications"][0]["name"] = "cardless"
-        cluster.deploy(config)
-        assert "Ray gave this worker no HPU" in cluster.failure("cardless")
+
+def shrunk(name, model):
+    """The config with a tiny model, few graphs, and two cards in the place of eight."""
+    sizes = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 128}
+    config = read_config(
+        f"{name}.yaml", model=str(model), max_graphs=2, stall_timeout_s=150, **sizes
+    )
+    config["http_options"]["host"] = "127.0.0.1"
+    (application,) = config["applications"]
+    application["name"] = name
+    application["args"].pop("ingress_replicas", None)
+    for values in application["args"], *application.get("deployments", []):
+        values |= {key: 2 for key, value in values.items() if value == 8}
+    return config
+
+
+@pytest.mark.parametrize(
+    "name", ["gaudi", "gaudi-8-cards", "gaudi-tensor-parallel", "gaudi-autoscaling", "rayservice"]
+)
+def test_a_gaudi_config_runs_on_the_double(two_cards, tiny_model, name):
+    (service,) = two_cards.run(shrunk(name, tiny_model))
+    assert all_finished(run_streams(service, make_bodies(8, 8, kinds=KINDS[:3])))
+    assert all(worker["steps"] for worker in service.ready_workers())
+    assert service.status()["compiles_after_warmup"] == 0
+
+
+def test_a_gaudi_worker_notices_that_its_request_for_a_card_was_replaced(two_cards, tiny_model):
+    config = shrunk("gaudi", tiny_model)
+    config["applications"][0]["deployments"] = [{"name": "Worker", "ray_actor_options": {}}]
+    two_cards.deploy(config)
+    assert "Ray gave this worker no HPU" in two_cards.failure("gaudi")

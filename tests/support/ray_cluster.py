@@ -81,13 +81,13 @@ class RayCluster:
         for application in config["applications"]:
             url = f"http://127.0.0.1:8000{application['route_prefix'].rstrip('/')}"
             services.append(service := Service(url, application["args"]["model"]))
-            wait_for(lambda name=application["name"]: self._is_running(name))
+            wait_for(lambda name=application["name"]: self._is_running(name), period_s=0.5)
             wait_for(service.is_healthy)
         return services
 
     def failure(self, name):
         """Wait until the application has failed, and return what `serve status` prints."""
-        wait_for(lambda: self.applications()[name]["status"] == "DEPLOY_FAILED")
+        wait_for(lambda: self.applications()[name]["status"] == "DEPLOY_FAILED", period_s=0.5)
         return json.dumps(yaml.safe_load(self.serve("status"))["applications"][name])
 
     def _is_running(self, name):

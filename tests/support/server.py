@@ -21,12 +21,12 @@ ROOT = Path(__file__).parents[2]
 PATIENCE_S = 300
 
 
-def wait_for(condition, timeout_s=PATIENCE_S):
+def wait_for(condition, timeout_s=PATIENCE_S, period_s=0.1):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"nothing happened within {timeout_s} s"
-        time.sleep(0.1)
+        time.sleep(period_s)
     return value
 
 
