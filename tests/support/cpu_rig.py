@@ -52,10 +52,13 @@ class Rig:
         return self.device.run(self._model, batch, shape)
 
     def __call__(self, batch):
-        states, rows = self.run(batch)
-        if isinstance(states, torch.Tensor):
-            return states[rows.tolist()].float()
-        values = torch.from_numpy(states.data[rows, : states.width])
+        hidden = self.run(batch)
+        self.device.fetch([])
+        if isinstance(self.device, PortableDevice):
+            return hidden.states[batch.output_tokens.tolist()].float()
+        values = torch.from_numpy(
+            hidden.states.data[hidden.outputs.argsort(), : hidden.states.width]
+        )
         return values.view(torch.bfloat16).float() if values.dtype == torch.uint16 else values
 
 

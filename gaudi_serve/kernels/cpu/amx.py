@@ -44,6 +44,7 @@ from gaudi_serve.kernels.cpu.tiles import (
     compile_expand,
     compile_sweep,
     multiply,
+    soon,
     vector_tile,
 )
 
@@ -52,7 +53,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _TRIAL_ROWS, _TRIAL_DEPTH = (1, 16, 17, 45), 3 * _DEPTH
 
 
-def best_tile(operand: type[np.generic], stored: type[np.generic], depth: int) -> Tile:
+def best_tile(operand: type, stored: type, depth: int) -> Tile:
     """The fastest tile for panels whose depth is a multiple of `depth`."""
     if operand is BFLOAT16 and depth % _DEPTH == 0 and amx_works():
         return amx_tile(stored)
@@ -60,7 +61,7 @@ def best_tile(operand: type[np.generic], stored: type[np.generic], depth: int) -
 
 
 @cache
-def amx_tile(stored: type[np.generic]) -> Tile:
+def amx_tile(stored: type) -> Tile:
     """It serves a single row too, as the vector tile would round that row differently."""
     plain = compile_sweep(sweep, BFLOAT16, BFLOAT16)
     if stored is BFLOAT16:
@@ -211,5 +212,5 @@ def agrees_with_vector_tile(tile: Tile) -> bool:
 def _try(job: _Trial, _task: int, _thread: Thread) -> int:
     x, panel, out = Rows(job.x, _TRIAL_DEPTH), Panel(job.panel, 2 * PANEL), Rows(job.out, PANEL)
     for again in range(2):
-        multiply(job.tile, x, job.num_rows, panel, _TRIAL_DEPTH // STEP, out, again, Ahead(0, 0))
+        multiply(job.tile, x, job.num_rows, panel, _TRIAL_DEPTH // STEP, out, again, soon(0, 0))
     return 0

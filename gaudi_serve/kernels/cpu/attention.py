@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, row_of
+from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.cache import MAX_HEAD_SIZE, Cache, Heads, key_panel, value_panel
 from gaudi_serve.kernels.cpu.inputs import (
     END,
@@ -37,6 +37,7 @@ from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Thread
 from gaudi_serve.kernels.cpu.native.vectors import (
     at_least,
+    first_lane,
     floats,
     fma,
     lane_max,
@@ -54,7 +55,7 @@ from gaudi_serve.kernels.cpu.numbers import (
     store,
 )
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
-from gaudi_serve.kernels.cpu.tiles import Ahead, Tile, multiply
+from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
 
 STATE_EXTRA = LANES  # after a state's `heads.stride` values
 _LARGEST, _TOTAL = range(2)  # the places there
@@ -81,7 +82,7 @@ class Attending(Struct):
 
 
 class _Queries(NamedTuple):
-    count: int
+    size: int
     values: Rows
     positions: Pointer
     states: Pointer  # addresses
@@ -102,13 +103,18 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
     room = _Queries(0, values, stack(np.int64, _MAX_QUERIES), stack(np.int64, _MAX_QUERIES))
     for first in range(0, visit[NUM_QUERIES] * job.heads.group, _MAX_QUERIES):
         queries = _gather(job, visit, kv_head, first, room)
-        oldest = np.int64(visit[END])
-        for query in range(queries.count):
+        if queries.size == 0:
+            continue
+        oldest = np.int64(inputs.max_blocks * inputs.block_size)
+        for query in range(queries.size):
             oldest = min(oldest, queries.positions[query] + 1 - job.window)
-        start = max(visit[START], oldest // inputs.span * inputs.span)
-        while queries.count and start < visit[END]:
-            span, start = _span(inputs, visit, kv_head, start), start + inputs.span
-            _attend_span(job, queries, span, _next_keys(job, task, start))
+        begin = max(visit[START], oldest // inputs.span * inputs.span)
+        for start in range(begin, visit[END], inputs.span):
+            span, then = (
+                _span(inputs, visit, kv_head, start),
+                _next_keys(job, task, start + inputs.span),
+            )
+            _attend_span(job, queries, span, then, start == begin)
     return 0
 
 
@@ -128,7 +134,7 @@ def _next_keys(job: Attending, task: int, start: int) -> Panel:
 @inline
 def _span(inputs: Inputs, visit: Pointer, kv_head: int, start: int) -> _Span:
     blocks = blocks_of(inputs, visit[SEQUENCE], start)
-    return _Span(blocks, kv_head, np.int64(start), min(inputs.span, visit[END] - start))
+    return _Span(blocks, kv_head, start, min(inputs.span, visit[END] - start))
 
 
 @inline
@@ -140,7 +146,7 @@ def _state(job: Attending, slot: int, head: int) -> Pointer:
 
 @inline
 def _gather(job: Attending, visit: Pointer, kv_head: int, first: int, room: _Queries) -> _Queries:
-    """Copies the wanted queries side by side, and empties their states."""
+    """Copies the wanted queries side by side."""
     inputs, heads = job.inputs, job.heads
     count, values, positions, states = room
     for index in range(first, min(first + _MAX_QUERIES, visit[NUM_QUERIES] * heads.group)):
@@ -149,33 +155,38 @@ def _gather(job: Attending, visit: Pointer, kv_head: int, first: int, room: _Que
         if row < job.rows.count[0]:
             query = row_of(job.queries, row) + head * heads.stride
             state = _state(job, inputs.first_slots[row] + visit[START] // inputs.span, head)
+            prefetch_all(query + heads.group * heads.stride, heads.stride)  # the next task's
             for at in range(0, heads.stride, LANES):
                 store(values.data + (count * heads.stride + at), load(query + at))
-                store(state + at, floats(0))
-            state[heads.stride + _LARGEST], state[heads.stride + _TOTAL] = _NO_SCORE, 0
+            claim_all(state, heads.stride + STATE_EXTRA)
             positions[count], states[count] = inputs.positions[row], address(state)
             count += 1
     return _Queries(count, values, positions, states)
 
 
 @inline
-def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel) -> None:
-    heads = job.heads
+def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel, fresh: bool) -> None:
+    size = job.heads.stride
     scores = Rows(stack(FLOAT32, _SCORES_SIZE), _SPAN_STRIDE)
     weights = Rows(stack(job.queries.data, _SCORES_SIZE), _SPAN_STRIDE)
-    results = Rows(stack(FLOAT32, _HEADS_SIZE), heads.stride + STATE_EXTRA)
+    results = Rows(stack(FLOAT32, _HEADS_SIZE), size + STATE_EXTRA)
+    largest, totals = stack(FLOAT32, _MAX_QUERIES), stack(FLOAT32, _MAX_QUERIES)
     _score(job, queries, span, scores)
-    for query in range(queries.count):
-        end = min(queries.positions[query] + 1 - span.start, span.length)
-        start = queries.positions[query] + 1 - job.window - span.start
-        row, extra = query * _SPAN_STRIDE, results.data + (query * results.stride + heads.stride)
-        extra[_LARGEST], extra[_TOTAL] = _weigh(
-            job, scores.data + row, start, end, span.length, weights.data + row
+    for query in range(queries.size):
+        end = queries.positions[query] + 1 - span.start
+        row = scores.data + query * scores.stride
+        largest[query] = _mask(job, row, end - job.window, end, span.length)
+    scale = np.float32(LOG2_E) * (np.float32(1) if job.softcap else job.scale)
+    for query in range(queries.size):
+        row, target = scores.data + query * scores.stride, weights.data + query * weights.stride
+        totals[query] = _weigh(job, row, span.length, largest[query], scale, target)
+    _mix(job, weights, queries.size, span, then, results)
+    for query in range(queries.size):
+        state, sums = (
+            pointer_to(FLOAT32, queries.states[query]),
+            results.data + query * results.stride,
         )
-    _mix(job, weights, queries.count, span, then, results)
-    for query in range(queries.count):
-        state = pointer_to(FLOAT32, queries.states[query])
-        _fold(state, results.data + query * results.stride, heads.stride)
+        _fold(state, sums, size, largest[query] * scale, totals[query], fresh)
 
 
 @inline
@@ -193,35 +204,39 @@ def _score(job: Attending, queries: _Queries, span: _Span, scores: Rows) -> None
         else:
             keys = value_panel(cache, span.blocks[0], span.kv_head, 0)
         num_steps = cache.key_depth // STEP
-        ahead = Ahead(address(keys.data), 4 * num_steps * panel.step_words)
-        multiply(job.tile, queries.values, queries.count, panel, num_steps, out, 0, ahead)
+        ahead = soon(address(keys.data), 4 * num_steps * panel.step_words)
+        multiply(job.tile, queries.values, queries.size, panel, num_steps, out, 0, ahead)
+
+
+@inline
+def _mask(job: Attending, scores: Pointer, start: int, end: int, length: int) -> float:
+    """Caps the scores, hides all but those from `start` to `end`, and gives the largest."""
+    for at in range(0, length if job.softcap else 0, LANES):
+        store(scores + at, soft_cap(load(scores + at) * job.scale, job.softcap))
+    for at in range(0, min(start, length), LANES):
+        store(scores + at, where(lane_numbers() < start - at, -np.inf, load(scores + at)))
+    end = max(min(end, length), 0)
+    for at in range(end - end % LANES, length, LANES):
+        store(scores + at, where(lane_numbers() < end - at, load(scores + at), -np.inf))
+    largest = floats(_NO_SCORE)
+    for at in range(0, length, LANES):
+        largest = at_least(largest, load(scores + at))
+    return lane_max(largest)
 
 
 @inline
 def _weigh(
-    job: Attending, scores: Pointer, start: int, end: int, length: int, weights: Pointer
-) -> tuple[float, float]:
-    """The softmax's numerators, for the keys from `start` to `end`, and zeros for all others."""
-    scale, largest, total = job.scale * np.float32(LOG2_E), floats(_NO_SCORE), floats(0)
-    if job.softcap:
-        for at in range(0, end, LANES):
-            store(scores + at, soft_cap(load(scores + at) * job.scale, job.softcap))
-        scale = np.float32(LOG2_E)
-    for at in range(0, start, LANES):
-        store(scores + at, where(lane_numbers() < start - at, -np.inf, load(scores + at)))
-    whole = max(end, 0) // LANES * LANES
-    for at in range(whole, length, LANES):
-        store(scores + at, where(lane_numbers() < end - at, load(scores + at), -np.inf))
+    job: Attending, scores: Pointer, length: int, largest: float, scale: float, weights: Pointer
+) -> float:
+    """Writes the softmax's numerators, padded to the tile's depth, and gives their sum."""
+    total = floats(0)
     for at in range(0, length, LANES):
-        largest = at_least(largest, load(scores + at))
-    top = lane_max(largest)
-    for at in range(0, length, LANES):
-        weight = exp2((load(scores + at) - top) * scale)
+        weight = exp2((load(scores + at) - largest) * scale)
         store(weights + at, weight)
         total += weight
     for at in range(0, job.tile.depth_multiple, LANES):
         store(weights + (length + at), floats(0))
-    return top * scale, lane_sum(total)
+    return lane_sum(total)
 
 
 @inline
@@ -237,30 +252,41 @@ def _mix(job: Attending, weights: Rows, count: int, span: _Span, then: Panel, ou
                 following = value_panel(cache, span.blocks[index], span.kv_head, column + PANEL)
             elif remaining > cache.block_size:
                 following = value_panel(cache, span.blocks[index + 1], span.kv_head, 0)
-            ahead = Ahead(address(following.data), 4 * num_steps * panel.step_words)
+            ahead = soon(address(following.data), 4 * num_steps * panel.step_words)
             sums = Rows(out.data + column, out.stride)
             multiply(job.tile, x, count, panel, num_steps, sums, index, ahead)
 
 
 @inline
-def _fold(state: Pointer, other: Pointer, size: int) -> None:
-    ours, theirs = state + size, other + size
-    largest = max(ours[_LARGEST], theirs[_LARGEST])
-    keep, take = exp2(floats(ours[_LARGEST] - largest)), exp2(floats(theirs[_LARGEST] - largest))
-    for at in range(0, size + STATE_EXTRA, LANES):  # the total too
-        store(state + at, fma(load(other + at), take, load(state + at) * keep))
-    ours[_LARGEST] = largest
+def _fold(
+    state: Pointer, sums: Pointer, size: int, largest: float, total: float, fresh: bool
+) -> None:
+    extra = state + size
+    if fresh:
+        for at in range(0, size, LANES):
+            store(state + at, load(sums + at))
+        extra[_LARGEST], extra[_TOTAL] = largest, total
+        return
+    top = max(extra[_LARGEST], largest)
+    keep, take = exp2(floats(extra[_LARGEST] - top)), exp2(floats(largest - top))
+    for at in range(0, size, LANES):
+        store(state + at, fma(load(sums + at), take, load(state + at) * keep))
+    extra[_LARGEST], extra[_TOTAL] = top, first_lane(fma(total, take, keep * extra[_TOTAL]))
 
 
 def conclude(job: Attending, task: int, _thread: Thread) -> int:
     """Folds each row's states into one, and divides by the sum of the weights."""
     inputs, heads = job.inputs, job.heads
     for row in bundle(job.rows, task):
-        first = inputs.first_slots[row]
+        end = inputs.first_slots[row] + inputs.num_slots[row]
+        num_unseen = max(inputs.positions[row] + 1 - job.window, 0) // inputs.span
+        first = min(inputs.first_slots[row] + num_unseen, end - 1)
         for head in range(heads.num_kv_heads * heads.group):
             state, out = _state(job, first, head), row_of(job.out, row) + head * heads.size
-            for slot in range(first + 1, first + inputs.num_slots[row]):
-                _fold(state, _state(job, slot, head), heads.stride)
+            for slot in range(first + 1, end):
+                other = _state(job, slot, head)
+                extra = other + heads.stride
+                _fold(state, other, heads.stride, extra[_LARGEST], extra[_TOTAL], False)
             factor = 1 / state[heads.stride + _TOTAL]
             for at in range(0, heads.size, LANES):
                 store(out + at, first_lanes(load(state + at) * factor, heads.size - at))

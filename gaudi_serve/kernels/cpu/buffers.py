@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
 from gaudi_serve.kernels.cpu.native.cores import usable_cores
-from gaudi_serve.kernels.cpu.native.pointers import Pointer
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, item_bytes, prefetch, prefetch_to_write
 from gaudi_serve.kernels.cpu.native.structs import Struct
+from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES
 from gaudi_serve.kernels.cpu.panels import PANEL
 
 MAX_RUN_ROWS = 128  # their activations stay in the second-level cache while the panels pass by
@@ -27,19 +28,32 @@ class Buffer(Struct):
     width: int
 
     @classmethod
-    def empty(cls, num_rows: int, width: int, dtype: type[np.generic]) -> "Buffer":
+    def empty(cls, num_rows: int, width: int, dtype: type) -> "Buffer":
         # The extra panel also keeps rows of a round width out of each other's cache sets.
         stride = memory.round_up(width, PANEL) + PANEL
         return cls(memory.zeros((num_rows, stride), dtype), stride, width)
 
     @classmethod
-    def absent(cls, dtype: type[np.generic]) -> "Buffer":
+    def absent(cls, dtype: type) -> "Buffer":
         return cls(np.empty(0, dtype), 0, 0)
 
 
 @inline
 def row_of(buffer: Buffer, row: int) -> Pointer:
     return buffer.data + row * buffer.stride
+
+
+@inline
+def prefetch_all(first: Pointer, count: int) -> None:
+    """For what an earlier stage wrote, which may lie in another core's cache."""
+    for at in range(0, count, CACHE_LINE_BYTES // item_bytes(first)):
+        prefetch(first + at)
+
+
+@inline
+def claim_all(first: Pointer, count: int) -> None:
+    for at in range(0, count, CACHE_LINE_BYTES // item_bytes(first)):
+        prefetch_to_write(first + at)
 
 
 def counter() -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gaudi_serve.kernels.cpu.buffers import Buffer, row_of
+from gaudi_serve.kernels.cpu.buffers import Buffer, claim_all, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.inputs import BLOCK, FIRST_TOKEN, NUM_TOKENS, WRITE_FIELDS, Inputs
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
@@ -96,8 +96,9 @@ def write(job: Writing, task: int, _thread: Thread) -> int:
     for token in range(entry[FIRST_TOKEN], entry[FIRST_TOKEN] + entry[NUM_TOKENS]):
         row = inputs.token_rows[token]
         qkv, offset = row_of(job.qkv, row), inputs.positions[row] % inputs.block_size
-        if token == entry[FIRST_TOKEN]:
-            _prefetch_keys(job.cache, entry[BLOCK], kv_head, offset)
+        if token == entry[FIRST_TOKEN] or offset % LANES == 0:
+            _claim_keys(job.cache, entry[BLOCK], kv_head, offset)
+        _prefetch_token(job, token + 1, kv_head)
         for query in range(kv_head * heads.group, (kv_head + 1) * heads.group):
             _prepare(job, job.query_norm, qkv + query * heads.size, row, head)
             _round(head, heads.size, row_of(job.queries, row) + query * heads.stride)
@@ -109,6 +110,17 @@ def write(job: Writing, task: int, _thread: Thread) -> int:
 
 
 @inline
+def _prefetch_token(job: Writing, token: int, kv_head: int) -> None:
+    heads, last = job.heads, job.inputs.all_rows.count[0] - 1
+    row = job.inputs.token_rows[min(token, last)]
+    qkv, first_query = row_of(job.qkv, row), kv_head * heads.group
+    prefetch_all(qkv + first_query * heads.size, heads.group * heads.size)
+    for part in (heads.group, heads.group + 1):
+        prefetch_all(qkv + (part * heads.num_kv_heads + kv_head) * heads.size, heads.size)
+    claim_all(row_of(job.queries, row) + first_query * heads.stride, heads.group * heads.stride)
+
+
+@inline
 def _key_column(cache: Cache, block: int, kv_head: int, offset: int) -> Rows:
     panel = key_panel(cache, block, kv_head, offset - offset % PANEL)
     words = pointer_to(np.int32, panel.data) + offset % PANEL
@@ -116,7 +128,7 @@ def _key_column(cache: Cache, block: int, kv_head: int, offset: int) -> Rows:
 
 
 @inline
-def _prefetch_keys(cache: Cache, block: int, kv_head: int, offset: int) -> None:
+def _claim_keys(cache: Cache, block: int, kv_head: int, offset: int) -> None:
     column = _key_column(cache, block, kv_head, offset)
     for word in range(cache.key_depth * item_bytes(cache.data) // 4):
         prefetch_to_write(column.data + word * column.stride)

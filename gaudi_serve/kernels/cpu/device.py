@@ -1,25 +1,18 @@
 """The device: it records the model at its first batch, and replays that for every later one."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import numpy as np
 import psutil
-from numpy.typing import NDArray
 
-from gaudi_serve.kernels.cpu.buffers import Buffer
 from gaudi_serve.kernels.cpu.inputs import MAX_SPAN, Inputs
+from gaudi_serve.kernels.cpu.native.compiler import compiled
 from gaudi_serve.kernels.cpu.operations import CpuKernels
-from gaudi_serve.kernels.cpu.recording import Activations, Recording, Replay
+from gaudi_serve.kernels.cpu.recording import Activations, Hidden, Recording, Replay
 from gaudi_serve.kernels.cpu.sampler import Head
 from gaudi_serve.kernels.interface import Batch, DeviceCounters, DeviceOptions, Shape
 from gaudi_serve.kernels.registry import DeviceError
 from gaudi_serve.kernels.sampling import SampleRows, Samples
-
-
-class Hidden(NamedTuple):
-    states: Buffer
-    rows: NDArray[np.int32]  # of each output token
 
 
 class CpuDevice:
@@ -36,26 +29,28 @@ class CpuDevice:
                 f"the cpu device takes a block_size of up to {MAX_SPAN}, not {options.block_size}"
             )
         self.kernels = CpuKernels(options)
-        max_rows = max(options.max_num_batched_tokens, options.max_num_seqs)
-        self._inputs = Inputs.empty(options, max_rows)
+        self._inputs = Inputs.empty(options, self.kernels.max_rows)
+        self._latest: Hidden | None = None
         self._replay: Replay | None = None
         self._num_allocations = 0
 
     def run(
         self, model: Callable[[Recording], Activations], batch: Batch, shape: Shape | None = None
     ) -> Hidden:
+        self.fetch([])
         kernels, replay = self.kernels, self._replay
         if not replay or replay.model != model or self._num_allocations != kernels.num_allocations:
             replay = self._replay = Replay(model, self._inputs, kernels.operand)
             self._num_allocations = kernels.num_allocations
-        rows = self._inputs.fill(batch, with_adapters=kernels.has_adapters)
-        replay.run()
-        return Hidden(replay.result, rows)
+        self._latest = Hidden(replay, self._inputs.fill(batch, with_adapters=kernels.has_adapters))
+        return self._latest
 
     def sample(self, hidden: Hidden, head: Head, rows: SampleRows) -> Samples:
-        return head.sample(hidden.states, hidden.rows, rows)
+        return head.sample(hidden, rows)
 
     def fetch(self, pending: Sequence[Samples]) -> list[Samples]:
+        if self._latest:
+            self._latest.wait()
         return list(pending)
 
     def spare_memory_bytes(self) -> int:
@@ -63,4 +58,4 @@ class CpuDevice:
         return psutil.virtual_memory().available // 2 // self.kernels.options.num_ranks
 
     def counters(self) -> DeviceCounters:
-        return DeviceCounters()
+        return DeviceCounters(num_compiles=compiled.cache_info().misses)

@@ -29,6 +29,7 @@ from gaudi_serve.kernels.interface import NO_ADAPTER, Batch, DeviceOptions
 
 MAX_SPAN = 256
 MAX_VISITORS = 16
+_MAX_READS = 1 << 14
 FIRST_QUERY, NUM_QUERIES, SEQUENCE, START, END, VISIT_FIELDS = range(6)
 FIRST_TOKEN, NUM_TOKENS, BLOCK, WRITE_FIELDS = range(4)
 
@@ -56,6 +57,8 @@ class Inputs(Struct):
     queries: Pointer  # the rows of all visits, end to end
     first_slots: Pointer  # [rows]
     num_slots: Pointer  # [rows]
+    num_reads: Pointer
+    reads: Pointer  # the first blocks that lone tokens visit, for `lookahead`
     next_starts: Pointer  # [sequences]: where a lone token's next visit starts
 
     @classmethod
@@ -87,15 +90,20 @@ class Inputs(Struct):
             queries=integers(max_slots),
             first_slots=integers(num_rows),
             num_slots=integers(num_rows),
+            num_reads=counter(),
+            reads=integers(_MAX_READS),
             next_starts=integers(options.max_num_seqs),
         )
 
-    def fill(self, batch: Batch, *, with_adapters: bool) -> NDArray[np.int32]:
-        """Gives the row of each output token."""
+    def fill(self, batch: Batch, *, with_adapters: bool) -> NDArray[np.int64]:
+        """Says which of the output tokens each of the first rows is."""
         num_tokens, num_outputs = len(batch.token_ids), len(batch.output_tokens)
-        unsampled = np.ones(num_tokens, np.bool_)
-        unsampled[batch.output_tokens] = False
-        order = np.lexsort((batch.adapters, unsampled))
+        outputs = order = np.arange(num_tokens)
+        if with_adapters or num_outputs < num_tokens:
+            unsampled = np.ones(num_tokens, np.bool_)
+            unsampled[batch.output_tokens] = False
+            order = np.lexsort((batch.adapters, unsampled))
+            outputs = np.searchsorted(batch.output_tokens, order[:num_outputs])
         self.token_rows[order] = np.arange(num_tokens)
         self.token_ids[:num_tokens] = batch.token_ids[order]
         self.positions[:num_tokens] = batch.positions[order]
@@ -108,7 +116,7 @@ class Inputs(Struct):
             rows.resize(count)
             if with_adapters:
                 rows.adapter_runs.fill(_adapter_runs(batch.adapters[order[:count]]))
-        return self.token_rows[batch.output_tokens]
+        return outputs
 
 
 def _adapter_runs(adapters: NDArray[np.int32]) -> NDArray[np.int64]:
@@ -128,7 +136,7 @@ def blocks_of(inputs: Inputs, sequence: int, position: int) -> Pointer:
 
 
 def plan(inputs: Inputs, _task: int, _thread: Thread) -> int:
-    inputs.num_writes[0] = inputs.num_visits[0] = num_slots = 0
+    inputs.num_writes[0] = inputs.num_visits[0] = inputs.num_reads[0] = num_slots = 0
     for sequence in range(inputs.num_sequences[0]):
         first, end = inputs.starts[sequence], inputs.starts[sequence + 1]
         _plan_writes(inputs, sequence)
@@ -178,6 +186,10 @@ def _plan_lone_token(inputs: Inputs, sequence: int) -> None:
             if other == sequence or _shares_span(inputs, sequence, other, start):
                 _join_visit(inputs, inputs.starts[other], start + inputs.span)
                 inputs.next_starts[other] = start + inputs.span
+        for position in range(start, visit[END], inputs.block_size):
+            if inputs.num_reads[0] < _MAX_READS:
+                inputs.reads[inputs.num_reads[0]] = blocks_of(inputs, sequence, position)[0]
+                inputs.num_reads[0] += 1
 
 
 @inline

@@ -68,7 +68,7 @@ class _Packing(Struct):
 
 def pack(
     weight: Tensor,
-    operand: type[np.generic],
+    operand: type,
     *,
     scales: Tensor | None = None,
     bias: Tensor | None = None,
@@ -183,8 +183,8 @@ def _find_factors(job: _Packing, panel: int) -> None:
             largest = np.uint16(0)
             for k in range(2 * job.depth):
                 largest = max(largest, np.uint16(weights[k] & 0x7FFF))
-            places = min(max(LARGEST_EXPONENT - (largest >> 7), 0), 48)  # sums must not overflow
-            job.factors[column] = 1 << places
+            places = LARGEST_EXPONENT - int(largest >> 7)
+            job.factors[column] = 1 << min(max(places, 0), 48)  # sums must not overflow
 
 
 @inline

@@ -31,7 +31,7 @@ from gaudi_serve.kernels.cpu.native.vectors import (
 )
 
 FLOAT32, BFLOAT16, INT8, FP8 = np.float32, np.uint16, np.int8, np.uint8
-FORMATS: dict[torch.dtype, type[np.generic]] = {
+FORMATS: dict[torch.dtype, type] = {
     torch.float32: FLOAT32,
     torch.bfloat16: BFLOAT16,
     torch.int8: INT8,

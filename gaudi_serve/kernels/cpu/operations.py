@@ -41,6 +41,7 @@ class CpuKernels:
     def __init__(self, options: DeviceOptions) -> None:
         self.options = options
         self.operand = BFLOAT16 if options.dtype == torch.bfloat16 and HAS_BFLOAT16 else FLOAT32
+        self.max_rows = max(options.max_num_batched_tokens, options.max_num_seqs)
         self.has_adapters = False
         self.num_allocations = 0  # of caches: a recording holds their addresses
         self._rotaries: dict[Rotary | None, tuple[Buffer, Buffer]] = {
@@ -97,7 +98,7 @@ class CpuKernels:
     def head(self, weights: HeadWeights) -> Head:
         scales = torch.full((len(weights.weight), 1), weights.scale)
         matrix = pack(weights.weight.to(self.options.dtype), self.operand, scales=scales)
-        return Head(matrix, len(weights.weight), weights.softcap)
+        return Head(matrix, len(weights.weight), float(weights.softcap or 0), self.max_rows)
 
     def add(self, residual: Activations, update: Activations, scale: float = 1.0) -> Activations:
         recording = residual.recording

@@ -17,25 +17,25 @@ from gaudi_serve.kernels.cpu.buffers import (
     RUN_FIELDS,
     Buffer,
     Runs,
+    claim_all,
+    prefetch_all,
     row_of,
 )
+from gaudi_serve.kernels.cpu.lookahead import NOTHING_AHEAD, Lookahead, extent, look_ahead
 from gaudi_serve.kernels.cpu.matrices import Matrix
 from gaudi_serve.kernels.cpu.native.compiler import inline
 from gaudi_serve.kernels.cpu.native.pointers import (
     Pointer,
-    item_bytes,
     pointer_to,
-    prefetch,
-    prefetch_to_write,
     stack,
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct
-from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES, LANES
+from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Stage, Thread
 from gaudi_serve.kernels.cpu.native.vectors import Vector, fma
 from gaudi_serve.kernels.cpu.numbers import FLOAT32, load, sigmoid, store
 from gaudi_serve.kernels.cpu.panels import PANEL, Panel, Rows
-from gaudi_serve.kernels.cpu.tiles import Ahead, multiply
+from gaudi_serve.kernels.cpu.tiles import multiply, part_of
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 _SILU, _GELU_TANH = ACTIVATIONS["silu"], ACTIVATIONS["gelu_tanh"]
@@ -59,11 +59,7 @@ class Product(Struct):
     adapters: Adapters
     activation: int
     gated: bool
-    following: Pointer  # the address of the next product's `starts`, and its number of panels
-
-    def precede(self, other: "Product") -> None:
-        if len(other.matrices) == 1:
-            self.following[:] = other.matrices[0].starts.ctypes.data, other.matrices[0].num_panels
+    lookahead: Lookahead = NOTHING_AHEAD
 
 
 _NO_RUNS = Runs.empty(1)
@@ -80,8 +76,7 @@ def product_stage(
     gated: bool = False,
 ) -> Stage:
     adapters = adapters or Adapters(_NO_RUNS, x, matrices)
-    following = np.zeros(2, np.int64)
-    job = Product(x, runs, matrices, out, adapters, ACTIVATIONS[activation], gated, following)
+    job = Product(x, runs, matrices, out, adapters, ACTIVATIONS[activation], gated)
     return Stage(_product, job, runs.count, matrices[0].num_panels)
 
 
@@ -91,33 +86,26 @@ def _product(job: Product, task: int, thread: Thread) -> int:
     first, count, matrix = run[FIRST_ROW], run[NUM_ROWS], job.matrices[run[MATRIX]]
     sums, width = stack(FLOAT32, _SUMS_SIZE), LANES if job.gated else PANEL
     out = Rows(row_of(job.out, first) + panel * width, job.out.stride)
-    _claim_lines(out, count, width)
+    for row in range(count):
+        claim_all(out.data + row * out.stride, width)
     # `rest` is all that goes into the result besides the last group's products.
     rest, last = Rows(matrix.bias + panel * PANEL, 0), matrix.num_groups - 1
     if last or job.adapters.runs.count[0]:
         rest = _repeat(rest.data, count, stack(FLOAT32, _SUMS_SIZE))
         _add_adapters(job.adapters, panel, first, count, rest.data)
-    ahead, scales = _next_panel(job, task, thread), matrix.scales + panel * (last + 1) * PANEL
-    share = ahead.num_bytes // matrix.num_groups
-    for side in (0, LANES):
-        prefetch(scales + side)
-        prefetch(rest.data + side)
+    ahead = look_ahead(job.lookahead, job.runs, job.matrices, task, thread)
+    scales = matrix.scales + panel * matrix.num_groups * PANEL
+    prefetch_all(scales, PANEL)
+    prefetch_all(rest.data, PANEL)
     for group in range(matrix.num_groups):
         x = Rows(row_of(job.x, first) + group * matrix.group_size, job.x.stride)
-        weights, part = _panel(matrix, panel, group), Ahead(ahead.address + group * share, share)
+        weights, part = _panel(matrix, panel, group), part_of(ahead, group, last + 1)
         multiply(matrix.tile, x, count, weights, matrix.num_steps, Rows(sums, PANEL), 0, part)
         for at in range(0, count * PANEL if group < last else 0, LANES):
             scale = load(scales + (group * PANEL + at % PANEL))
             store(rest.data + at, fma(load(sums + at), scale, load(rest.data + at)))
     _finish(job, sums, scales + last * PANEL, rest, count, out)
     return 0
-
-
-@inline
-def _claim_lines(out: Rows, count: int, width: int) -> None:
-    for row in range(count):
-        for at in range(0, width, CACHE_LINE_BYTES // item_bytes(out.data)):
-            prefetch_to_write(out.data + (row * out.stride + at))
 
 
 @inline
@@ -134,26 +122,6 @@ def _panel(matrix: Matrix, panel: int, group: int) -> Panel:
 
 
 @inline
-def _extent(starts: Pointer, panel: int) -> Ahead:
-    return Ahead(starts[panel], starts[panel + 1] - starts[panel])
-
-
-@inline
-def _next_panel(job: Product, task: int, thread: Thread) -> Ahead:
-    """The one that this thread is likely to read next, which may be in the next product."""
-    num_panels = job.matrices[0].num_panels
-    num_tasks = job.runs.count[0] * num_panels
-    share_end = (thread.index + 1) * num_tasks // thread.num_threads
-    if task + 1 != share_end and task + 1 < num_tasks:
-        index, panel = divmod(task + 1, num_panels)
-        return _extent(job.matrices[job.runs.table[index * RUN_FIELDS + MATRIX]].starts, panel)
-    if job.following[0] == 0:
-        return Ahead(job.matrices[0].starts[0], 0)
-    share_start = thread.index * job.runs.count[0] * job.following[1] // thread.num_threads
-    return _extent(pointer_to(np.int64, job.following[0]), share_start % job.following[1])
-
-
-@inline
 def _add_adapters(adapters: Adapters, panel: int, first: int, count: int, sums: Pointer) -> None:
     for index in range(adapters.runs.count[0]):
         run = adapters.runs.table + index * RUN_FIELDS
@@ -163,7 +131,7 @@ def _add_adapters(adapters: Adapters, panel: int, first: int, count: int, sums: 
             up = adapters.ups[run[MATRIX]]
             x = Rows(row_of(adapters.reduced, start), adapters.reduced.stride)
             target = Rows(sums + (start - first) * PANEL, PANEL)
-            ahead = _extent(up.starts, min(panel + 1, up.num_panels - 1))
+            ahead = extent(up.starts, min(panel + 1, up.num_panels - 1))
             multiply(up.tile, x, num_rows, _panel(up, panel, 0), up.num_steps, target, 1, ahead)
 
 

@@ -3,14 +3,18 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet
+from gaudi_serve.kernels.cpu.cache import Writing
 from gaudi_serve.kernels.cpu.inputs import Inputs, plan
+from gaudi_serve.kernels.cpu.lookahead import NOTHING_AHEAD, Lookahead
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.numbers import FLOAT32
 from gaudi_serve.kernels.cpu.products import Product
@@ -35,15 +39,15 @@ class Recording:
         self.rows = inputs.all_rows  # those that the stages from here on compute
         self.num_attentions = 0
         self._last_attention = num_attentions
-        self._parts: list[list[Stage] | Callable[[], None]] = [[Stage(plan, inputs)]]
-        self._free: defaultdict[Hashable, list[Buffer]] = defaultdict(list)
+        self._parts: list[Any] = [Stage(plan, inputs)]  # stages, and calls of collectives
+        self._free: defaultdict[tuple, list[Buffer]] = defaultdict(list)
         self.scratch: dict[Hashable, np.ndarray] = {}  # what the layers can share
 
     @property
     def max_rows(self) -> int:
         return len(self.inputs.token_ids)
 
-    def new(self, use: str, width: int, dtype: type[np.generic], factor: int = 1) -> Activations:
+    def new(self, use: str, width: int, dtype: type, factor: int = 1) -> Activations:
         """Each use has its own buffers, since kernels differ in how much padding they write."""
         free = self._free[use, width, dtype, factor]
         buffer = free.pop() if free else Buffer.empty(self.max_rows * factor, width, dtype)
@@ -52,10 +56,7 @@ class Recording:
         return activations
 
     def add(self, stage: Stage) -> None:
-        if not isinstance(self._parts[-1], list):
-            self._parts.append([])
-        assert isinstance(self._parts[-1], list)
-        self._parts[-1].append(stage)
+        self._parts.append(stage)
 
     def add_cache_write(self, stage: Stage) -> None:
         """After the last one, no token can change the result of another."""
@@ -74,7 +75,7 @@ class Recording:
         self.add(Stage(add_and_norm, job, self.rows.num_bundles))
         x.update = None
 
-    def settle(self, x: Activations, dtype: type[np.generic] | None = None) -> Activations:
+    def settle(self, x: Activations, dtype: type | None = None) -> Activations:
         """`x` with nothing left to add, and in that format."""
         if dtype and x.buffer.data.dtype != dtype:
             out = self.new("norm", x.buffer.width, dtype)
@@ -86,10 +87,38 @@ class Recording:
 
     def compile(self) -> list[Callable[[], None]]:
         """Everything between two collectives is one call."""
-        jobs = [stage.job for part in self._parts if isinstance(part, list) for stage in part]
-        for product, following in pairwise(job for job in jobs if isinstance(job, Product)):
-            product.precede(following)
-        return [Program(part).run if isinstance(part, list) else part for part in self._parts]
+        calls: list[Callable[[], None]] = []
+        for is_stage, parts in groupby(self._parts, lambda part: isinstance(part, Stage)):
+            if is_stage:
+                calls.append(Program(_with_lookahead(list(parts), self.inputs)).run)
+            else:
+                calls.extend(parts)
+        return calls
+
+
+def _with_lookahead(stages: list[Stage], inputs: Inputs) -> list[Stage]:
+    """Tells each product about the next product and the next attention."""
+    plans: dict[int, Lookahead] = {}
+    waiting: list[int] = []  # the products since the last attention
+    for index, stage in enumerate(stages):
+        job = stage.job
+        if isinstance(job, Product) and len(job.matrices) == 1:  # not experts, nor adapters
+            if plans:
+                last = next(reversed(plans))
+                plans[last] = plans[last].before_product(job.matrices[0])
+            plans[index] = NOTHING_AHEAD
+            waiting.append(index)
+        elif isinstance(job, Writing):
+            starts = [0, *accumulate(stages[product].tasks_each for product in waiting)]
+            for product, start in zip(waiting, starts, strict=False):
+                plans[product] = plans[product].before_attention(
+                    job.cache, inputs, start, starts[-1]
+                )
+            waiting = []
+    for index, lookahead in plans.items():
+        product_job: Any = stages[index].job
+        stages[index] = replace(stages[index], job=replace(product_job, lookahead=lookahead))
+    return stages
 
 
 def _all_reduce(tensor: torch.Tensor, rows: RowSet) -> None:
@@ -99,15 +128,28 @@ def _all_reduce(tensor: torch.Tensor, rows: RowSet) -> None:
 
 class Replay:
     def __init__(
-        self, model: Callable[[Recording], Activations], inputs: Inputs, dtype: type[np.generic]
+        self, model: Callable[[Recording], Activations], inputs: Inputs, dtype: type
     ) -> None:
         rehearsal = Recording(inputs, None)  # only to learn which attention is the last
         model(rehearsal)
         recording = Recording(inputs, rehearsal.num_attentions)
         self.model = model
         self.result = recording.settle(model(recording), dtype).buffer
-        self._calls = recording.compile()
+        self.calls = recording.compile()
 
-    def run(self) -> None:
+
+class Hidden:
+    """A forward pass and its result.
+
+    It runs only when the result is needed. By then the host has prepared the sampler too, so the
+    helper threads go from one to the other without falling asleep.
+    """
+
+    def __init__(self, replay: Replay, outputs: NDArray[np.int64]) -> None:
+        self.states = replay.result
+        self.outputs = outputs  # for each of its first rows, which of the output tokens it is
+        self._calls = iter(replay.calls)
+
+    def wait(self) -> None:
         for call in self._calls:
             call()

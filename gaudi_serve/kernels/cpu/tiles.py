@@ -28,7 +28,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     stack,
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
-from gaudi_serve.kernels.cpu.native.target import HAS_BFLOAT16, LANES, TILE_ROWS
+from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES, HAS_BFLOAT16, LANES, TILE_ROWS
 from gaudi_serve.kernels.cpu.native.vectors import (
     Vector,
     dot_pairs,
@@ -42,7 +42,7 @@ from gaudi_serve.kernels.cpu.native.vectors import (
     words,
 )
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FP8
-from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows, decode
+from gaudi_serve.kernels.cpu.panels import PANEL, STEP, TWELVE_BITS, Panel, Rows, decode
 
 _EXPANDED_WORDS = 6 * 1024
 _STEP_SIZE = STEP * PANEL
@@ -51,10 +51,26 @@ ANY_NUMBER = 1 << 30
 
 
 class Ahead(NamedTuple):
-    """The memory that will be needed next."""
+    """Memory to prefetch: what is needed next, and what is needed later, if there is time."""
 
     address: int
     num_bytes: int
+    later_address: int
+    num_later_bytes: int
+
+
+@inline
+def soon(address: int, num_bytes: int) -> Ahead:
+    return Ahead(address, num_bytes, address, 0)
+
+
+@inline
+def part_of(ahead: Ahead, index: int, num_parts: int) -> Ahead:
+    if num_parts == 1:
+        return ahead
+    size, later_size = ahead.num_bytes // num_parts, ahead.num_later_bytes // num_parts
+    later_address = ahead.later_address + index * later_size
+    return Ahead(ahead.address + index * size, size, later_address, later_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +85,7 @@ class Tile(Struct):
 
 
 @cache
-def vector_tile(operand: type[np.generic], stored: type[np.generic]) -> Tile:
+def vector_tile(operand: type, stored: type) -> Tile:
     direct = compile_sweep(sweep, operand, stored)
     # Beside the dot products there is time to decode for each tile anew, except from FP8.
     if stored is operand or (operand is BFLOAT16 and stored is not FP8):
@@ -80,7 +96,7 @@ def vector_tile(operand: type[np.generic], stored: type[np.generic]) -> Tile:
 
 def compile_sweep(function: Callable[..., int], operand: type, stored: type) -> int:
     x, panel, out = _pair(Rows, operand), _pair(Panel, stored), _pair(Rows, FLOAT32)
-    count, ahead = types.int64, types.NamedUniTuple(types.int64, 2, Ahead)
+    count, ahead = types.int64, types.NamedUniTuple(types.int64, 4, Ahead)
     return compiled(function, x, count, panel, count, out, count, ahead).address
 
 
@@ -109,15 +125,14 @@ def multiply(
         call(tile.direct, (x, num_rows, panel, num_steps, out, accumulate, ahead))
         return
     expanded = Panel(stack(np.int32, _EXPANDED_WORDS), item_bytes(x.data) * PANEL)
-    done, bytes_per_step = 0, ahead.num_bytes // num_steps
-    while done < num_steps:
-        count = min(_EXPANDED_WORDS // expanded.step_words, num_steps - done)
+    most = _EXPANDED_WORDS // expanded.step_words
+    num_pieces = (num_steps + most - 1) // most
+    for index in range(num_pieces):
+        done, count = index * most, min(most, num_steps - index * most)
         piece = Panel(pointer_to(np.int32, panel.data) + done * panel.step_words, panel.step_words)
         call(tile.expand, (piece, count, expanded.data))
-        rows = Rows(x.data + done * STEP, x.stride)
-        part = Ahead(ahead.address + done * bytes_per_step, count * bytes_per_step)
+        rows, part = Rows(x.data + done * STEP, x.stride), part_of(ahead, index, num_pieces)
         call(tile.plain, (rows, num_rows, expanded, count, out, accumulate + done, part))
-        done += count
 
 
 def _expand(panel: Panel, num_steps: int, target: Pointer) -> int:
@@ -130,12 +145,12 @@ def sweep(
     x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
 ) -> int:
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-    share, first = ahead.num_bytes // num_tiles, 0
+    first = 0
     for index in range(num_tiles):
         count = (num_rows - first) // (num_tiles - index)  # even tiles: a thin one would idle
         rows = Rows(x.data + first * x.stride, x.stride)
         sums = Rows(out.data + first * out.stride, out.stride)
-        part = Ahead(ahead.address + index * share, share)
+        part = part_of(ahead, index, num_tiles)
         # With its count a constant, each copy of the tile is unrolled and keeps to registers.
         if count == 1:
             _tile(rows, 1, panel, num_steps, sums, accumulate, part)
@@ -168,11 +183,14 @@ def _tile(
             if accumulate and row < num_rows:
                 start = load_floats(out.data + (row * out.stride + side))
             store_vector(sums + (row * PANEL + side), start)
-    num_lines = item_bytes(panel.data) * PANEL // 16  # of the cache, in a step
-    pace = ahead.num_bytes // (num_steps * num_lines) + 1
+    num_lines, num_later_lines = _lines_in_step(panel), 2 if num_rows > 4 else 0
+    pace = (ahead.num_bytes - 1) // (num_steps * num_lines) + 1
+    later_pace = min((ahead.num_later_bytes - 1) // (num_steps * 2) + 1, CACHE_LINE_BYTES)
     for step in range(num_steps):
         for line in range(num_lines):
             prefetch(ahead.address + (step * num_lines + line) * pace)
+        for line in range(num_later_lines):
+            prefetch(ahead.later_address + (step * num_later_lines + line) * later_pace)
         decode(panel, step, weights)
         inputs = Rows(x.data + step * STEP, x.stride)
         _add_products(inputs, num_rows, 0, weights, sums)
@@ -185,6 +203,12 @@ def _tile(
             if row < num_rows:
                 total = load_floats(sums + (row * PANEL + side))
                 store_vector(out.data + (row * out.stride + side), total)
+
+
+@inline
+def _lines_in_step(panel: Panel) -> int:
+    bits = 12 if holds(panel.data, TWELVE_BITS) else 8 * item_bytes(panel.data)
+    return (_STEP_SIZE * bits // 8 + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES
 
 
 @inline

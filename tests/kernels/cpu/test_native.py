@@ -144,7 +144,7 @@ def test_the_plugin_imports_neither_torch_nor_numba():
 @on_x86
 def test_avx2():
     """Vectors, panels and tiles have other sizes there."""
-    tests = "widened and (linear or loses or gelu or any_chunks or residual or filters)"
+    tests = "widened and (linear or loses or gelu or odd or window or residual or filters)"
     features = "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2"
     arguments = ("-m", "pytest", "-q", str(Path(__file__).parent), "-k", tests)
     assert "passed" in python(*arguments, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)

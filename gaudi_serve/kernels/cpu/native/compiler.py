@@ -23,9 +23,13 @@ from gaudi_serve.kernels.cpu.native.target import CPU_NAME, FEATURES
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(
-    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
-)
+_INLINE: dict[str, Any] = {
+    "forceinline": True,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+
+inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INLINE, **_OPTIONS)
 """Marks a function that compiled code calls. It becomes part of its caller."""
 
 

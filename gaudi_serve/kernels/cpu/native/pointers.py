@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, lower_cast
+from numba.extending import lower_builtin, lower_cast
 
 from gaudi_serve.kernels.cpu.native.target import IS_AMD
 
@@ -20,6 +20,7 @@ Pointer: TypeAlias = Any  # a NumPy array outside compiled code
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 
+intrinsic: Callable[..., Any] = extending.intrinsic
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 

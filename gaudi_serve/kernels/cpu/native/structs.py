@@ -87,7 +87,7 @@ class _StructModel(models.PrimitiveModel):
 class _Fields(AttributeTemplate):
     key = _StructType
 
-    def generic_resolve(self, kind: _StructType, name: str) -> Any:
+    def generic_resolve(self, kind: _StructType, name: str) -> Any:  # type: ignore[override]
         return kind.fields.get(name)
 
 

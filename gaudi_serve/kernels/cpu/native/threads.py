@@ -33,11 +33,12 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     call_named,
     instruction,
     pointer_to,
+    prefetch,
     stack,
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
 
-_PATIENCE_NS = 2_000
+_PATIENCE_NS = 1_000
 _SPIN_NS = 60_000
 _CLOCK = time.CLOCK_MONOTONIC
 _LINE = 16  # int64s between two counters, so that they share no cache line
@@ -91,6 +92,7 @@ class _Pool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._team: _Team | None = None
+        self._lead: Callable[[int, int], int]
 
     def run(self, table: int) -> None:
         with self._lock:
@@ -161,9 +163,14 @@ def _take_part(team: _Team, thread: Thread, end: int) -> None:
 
 
 @inline
+def share_start(num_tasks: int, owner: int, thread: Thread) -> int:
+    return owner * num_tasks // thread.num_threads
+
+
+@inline
 def _work(team: _Team, thread: Thread, owner: int, first: int, end: int) -> None:
-    start = first + owner * (end - first) // thread.num_threads
-    stop = first + (owner + 1) * (end - first) // thread.num_threads
+    start = first + share_start(end - first, owner, thread)
+    stop = first + share_start(end - first, owner + 1, thread)
     cursor, stage, num_done = team.cursors + owner * _LINE, pointer_to(np.int64, 0), 0
     while True:
         seen = _read(cursor)
@@ -173,6 +180,7 @@ def _work(team: _Team, thread: Thread, owner: int, first: int, end: int) -> None
         if _replace(cursor, seen, task + 1):
             if num_done == 0:  # from here on the stage cannot end without this thread
                 stage = pointer_to(np.int64, _read(team.board + _STAGE))
+                prefetch(stage[_COLUMNS + _JOB])
             call(stage[_KERNEL], (stage[_JOB], task - first, thread))
             num_done += 1
     if num_done and _add(team.board + _DONE, num_done) + num_done == end:

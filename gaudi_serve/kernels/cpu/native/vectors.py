@@ -217,6 +217,11 @@ def _reduce(builder: Builder, x: Value, combine: Callable[..., Value]) -> Value:
     for distance in (1 << level for level in range(LANES.bit_length() - 1)):
         partners = _WORDS([lane ^ distance for lane in range(LANES)])
         x = combine(builder, x, builder.shuffle_vector(x, x, partners))
+    return first_lane(builder, x)
+
+
+@instruction(types.float32, Floats)
+def first_lane(builder: Builder, x: Value) -> Value:
     return builder.extract_element(x, I32(0))
 
 
