@@ -23,7 +23,7 @@ from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.native.vectors import floats, lane_sum, load_floats
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, as_array
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
-from gaudi_serve.kernels.cpu.tiles import Ahead, Tile, multiply
+from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
 
 READ_BYTES = 2**30  # far more than any cache
 TASK_FLOATS = 2**20
@@ -62,7 +62,7 @@ def multiply_again(job, _task, _thread):
     x, out = Rows(job.operands, DEPTH), Rows(stack(FLOAT32, SUMS), PANEL)
     panel = Panel(job.operands, (2 if HAS_BFLOAT16 else 4) * PANEL)
     for _ in range(REPEATS):
-        multiply(job.tile, x, ROWS, panel, DEPTH // STEP, out, 0, Ahead(address(job.operands), 0))
+        multiply(job.tile, x, ROWS, panel, DEPTH // STEP, out, 0, soon(address(job.operands), 0))
     return 0
 
 
