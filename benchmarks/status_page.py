@@ -9,7 +9,6 @@ import argparse
 import sys
 import time
 
-from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from tests.support.network import Namespace
@@ -37,7 +36,6 @@ def photograph(url, path):
         page.locator("#outcome").wait_for(timeout=300_000)
         page.mouse.click(0, 0)
         page.screenshot(path=path, full_page=True)
-    Image.open(path).quantize(256).save(path, optimize=True)
 
 
 def main():
