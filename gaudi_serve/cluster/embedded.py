@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from gaudi_serve.errors import StartupError
+
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes: no token passes through it
 
 # Looking for these, Ray would import Gaudi's bridge, or ask Google's metadata server.
@@ -88,8 +90,11 @@ def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[Call
             # Replicas get the user's own home, with its model cache and token.
             env_vars={"HOME": str(Path.home())},
         )
-        with mock.patch.dict(os.environ, offline_environment(Path(folder))):
-            head = Head(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        try:
+            with mock.patch.dict(os.environ, offline_environment(Path(folder))):
+                head = Head(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        except Exception as error:  # Ray raises no narrower kind, as when a busy machine times out
+            raise StartupError(f"Ray did not start: {error}") from None
         try:
             with chdir(folder):  # Ray puts the working directory on every replica's import path
                 ray.init(address=head.address, logging_level=logging.ERROR)
