@@ -76,7 +76,7 @@ def refusal(model, *flags):
 
 
 @slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_the_start_leaves_nothing(tiny_model, number):
     def replicas_are_starting():
         processes[:] = psutil.Process(process.pid).children(recursive=True)
@@ -86,9 +86,17 @@ def test_a_signal_during_the_start_leaves_nothing(tiny_model, number):
     with run_process(serve_command(tiny_model, "--port", 0)) as (process, log):
         wait_for(replicas_are_starting)
         process.send_signal(number)
-        assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
+        assert process.wait(60) == 0
         wait_for(lambda: all(map(is_gone, processes)), 60)
         assert "Traceback" not in log()
+
+
+@slow
+def test_killing_the_command_leaves_nothing(tiny_model):
+    with run_server(tiny_model, "--device", "portable") as server:
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.kill()
+        wait_for(lambda: all(map(is_gone, processes)), 30)
 
 
 @slow
