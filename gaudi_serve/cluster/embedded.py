@@ -19,8 +19,9 @@ _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray takes: no token passes thro
 _UNDETECTED = {"HPU": 0, "TPU": 0}
 _SERVE_WARNING = "ignore:This API is deprecated"  # which Serve's controller causes itself
 
-# Idle Ray processes take their CPU time from the model.
-_QUIET: dict[str, Any] = {
+_SYSTEM_CONFIG: dict[str, Any] = {
+    "preload_python_modules": ["ray.serve"],
+    # The rest keeps idle Ray processes from taking the model's CPU time.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
     "raylet_report_resources_period_milliseconds": 1000,
@@ -80,7 +81,7 @@ def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[Call
     with tempfile.TemporaryDirectory(prefix="gaudi-serve-", ignore_cleanup_errors=True) as folder:
         parameters = RayParams(
             **as_options(_UNDETECTED | resources | {"CPU": num_cpus}),
-            _system_config=_QUIET | {"preload_python_modules": ["ray.serve"]},
+            _system_config=_SYSTEM_CONFIG,
             object_store_memory=_OBJECT_STORE_BYTES,
             no_monitor=True,
             dashboard_agent_listen_port=0,

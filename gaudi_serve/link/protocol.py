@@ -119,7 +119,7 @@ def open_socket(kind: int, timeout_s: float) -> zmq.asyncio.Socket:
 
 
 def has_waiting(socket: zmq.asyncio.Socket) -> bool:
-    return bool(socket.events & zmq.POLLIN)
+    return bool(int(socket.events) & zmq.POLLIN)
 
 
 def try_to_send(socket: zmq.asyncio.Socket, *frames: bytes) -> bool:

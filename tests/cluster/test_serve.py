@@ -20,9 +20,10 @@ PLAIN = KINDS[:2]
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     (key_file := tmp_path_factory.mktemp("keys") / "keys").write_text(FILE_KEY)
+    # On the cpu device, this model's streams would be over before a test could disturb them.
     with run_server(
         tiny_model,
-        *("--device", "cpu", "--dtype", "float32", "--workers", 2, "--ingress-replicas", 2),
+        *("--device", "portable", "--dtype", "float32", "--workers", 2, "--ingress-replicas", 2),
         *("--max-num-seqs", 16, "--max-num-queued-reqs", 1000, "--drain-timeout-s", 8),
         *("--api-key", KEY, "--api-key-file", key_file, "--log-format", "json"),
         env={"GAUDI_SERVE_API_KEY": VARIABLE_KEY},
@@ -131,7 +132,7 @@ def test_a_dead_ingress_takes_only_its_own_connections(server):
         psutil.Process(server.status()["ingresses"][0]["pid"]).kill()
 
     aborts = server.status()["requests"]["abort"]
-    streams = run_streams(server, make_bodies(20, 1000, kinds=PLAIN), kill_an_ingress)
+    streams = run_streams(server, make_bodies(20, 600, kinds=PLAIN), kill_an_ingress)
     cut = [stream for stream in streams if stream.error]
     assert 0 < len(cut) < len(streams)
     assert not any(stream.finish_reason for stream in cut)
@@ -155,7 +156,7 @@ def test_a_killed_worker_is_replaced_on_cores_of_its_own(server):
         ]
         return len(cores) == 2 and not cores[0] & cores[1]
 
-    bodies = make_bodies(8, 600)
+    bodies = make_bodies(8, 400)
     calm = run_streams(server, bodies)
     assert outcomes(run_streams(server, bodies, kill_a_worker, after_tokens=20)) == outcomes(calm)
     assert server.status()["requests"]["failovers"] > 0

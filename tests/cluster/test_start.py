@@ -95,8 +95,11 @@ def test_a_signal_during_the_start_leaves_nothing(tiny_model, number):
 def test_killing_the_command_leaves_nothing(tiny_model):
     with run_server(tiny_model, "--device", "portable") as server:
         processes = psutil.Process(server.process.pid).children(recursive=True)
+        replicas = [process for process in processes if "ServeRepli" in process.name()]
+        assert len(replicas) == 3
         server.process.kill()
-        wait_for(lambda: all(map(is_gone, processes)), 30)
+        wait_for(lambda: all(map(is_gone, replicas)), 30)
+        wait_for(lambda: all(map(is_gone, processes)))  # Ray's two agents take a minute to give up
 
 
 @slow
