@@ -73,6 +73,27 @@ def value_panel(cache: Cache, block: int, kv_head: int, first_feature: int) -> P
 
 
 @dataclass(frozen=True, eq=False)
+class Clearing(Struct):
+    inputs: Inputs
+    caches: list[Cache]
+
+
+def clear(job: Clearing, task: int, _thread: Thread) -> int:
+    """Zeroes one layer's values in a block that a sequence begins to use.
+
+    Products read whole steps: old values would get the weight 0, but might be NaN. All layers are
+    cleared before the first runs, so that the cores share the page faults of new memory.
+    """
+    layer, index = divmod(task, job.inputs.num_new_blocks[0])
+    cache = job.caches[layer]
+    for kv_head in range(cache.num_kv_heads):
+        values = value_panel(cache, job.inputs.new_blocks[index], kv_head, 0).data
+        for at in range(cache.value_depth * cache.head_size):
+            values[at] = 0
+    return 0
+
+
+@dataclass(frozen=True, eq=False)
 class Writing(Struct):
     inputs: Inputs
     heads: Heads
@@ -145,16 +166,13 @@ def _put_key(cache: Cache, block: int, kv_head: int, offset: int, key: Pointer) 
 def _put_value(cache: Cache, block: int, kv_head: int, offset: int, value: Pointer) -> None:
     """Merges each feature into the word that it shares with the neighbouring tokens."""
     size = item_bytes(cache.data)
-    if offset == 0:  # products read whole steps: old values would weigh 0, but might be NaN
-        values = value_panel(cache, block, kv_head, 0).data
-        for at in range(cache.value_depth * cache.head_size):
-            values[at] = 0
     word_row, byte = divmod(offset * size, 4)
     for feature in range(0, cache.head_size, LANES):
         panel = value_panel(cache, block, kv_head, feature - feature % PANEL)
         width = panel.step_words // size
         target = pointer_to(np.int32, panel.data) + (word_row * width + feature % PANEL)
         bits = encode(cache.data, load(value + feature)) << 8 * byte
+        prefetch_to_write(target + 2 * width)
         kept = load_words(target) & (1 << 8 * byte) - 1
         store_first(target, kept | bits, cache.head_size - feature)
 

@@ -50,6 +50,8 @@ class Inputs(Struct):
     starts: Pointer  # [sequences + 1], in tokens
     block_tables: Pointer  # [sequences, max_blocks]
     # `plan` fills the rest.
+    num_new_blocks: Pointer
+    new_blocks: Pointer  # those whose first token is in this batch
     num_writes: Pointer
     writes: Pointer  # [writes, WRITE_FIELDS]: the new tokens of one block
     num_visits: Pointer
@@ -83,6 +85,8 @@ class Inputs(Struct):
             num_sequences=counter(),
             starts=integers(options.max_num_seqs + 1),
             block_tables=integers(options.max_num_seqs, max_blocks),
+            num_new_blocks=counter(),
+            new_blocks=integers(num_rows),
             num_writes=counter(),
             writes=integers(num_rows, WRITE_FIELDS),
             num_visits=counter(),
@@ -136,7 +140,8 @@ def blocks_of(inputs: Inputs, sequence: int, position: int) -> Pointer:
 
 
 def plan(inputs: Inputs, _task: int, _thread: Thread) -> int:
-    inputs.num_writes[0] = inputs.num_visits[0] = inputs.num_reads[0] = num_slots = 0
+    inputs.num_new_blocks[0] = inputs.num_writes[0] = 0
+    inputs.num_visits[0] = inputs.num_reads[0] = num_slots = 0
     for sequence in range(inputs.num_sequences[0]):
         first, end = inputs.starts[sequence], inputs.starts[sequence + 1]
         _plan_writes(inputs, sequence)
@@ -170,6 +175,9 @@ def _plan_writes(inputs: Inputs, sequence: int) -> None:
         write[NUM_TOKENS] = min(end - token, inputs.block_size - position % inputs.block_size)
         inputs.num_writes[0] += 1
         token += write[NUM_TOKENS]
+        if position % inputs.block_size == 0:
+            inputs.new_blocks[inputs.num_new_blocks[0]] = write[BLOCK]
+            inputs.num_new_blocks[0] += 1
 
 
 @inline

@@ -251,7 +251,7 @@ class _Attention:
             queries.buffer,
             self._cache,
         )
-        recording.add_cache_write(Stage(cache.write, writing, inputs.num_writes, spec.num_kv_heads))
+        recording.add_cache_write(writing)
         shape = (inputs.max_slots, spec.num_heads, heads.stride + attention.STATE_EXTRA)
         if shape not in recording.scratch:
             recording.scratch[shape] = memory.reserve(shape, FLOAT32)

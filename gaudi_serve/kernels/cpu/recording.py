@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet
-from gaudi_serve.kernels.cpu.cache import Writing
+from gaudi_serve.kernels.cpu.cache import Cache, Clearing, Writing, clear, write
 from gaudi_serve.kernels.cpu.inputs import Inputs, plan
 from gaudi_serve.kernels.cpu.lookahead import NOTHING_AHEAD, Lookahead
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage
@@ -37,9 +37,9 @@ class Recording:
     def __init__(self, inputs: Inputs, num_attentions: int | None) -> None:
         self.inputs = inputs
         self.rows = inputs.all_rows  # those that the stages from here on compute
-        self.num_attentions = 0
+        self.caches: list[Cache] = []
         self._last_attention = num_attentions
-        self._parts: list[Any] = [Stage(plan, inputs)]  # stages, and calls of collectives
+        self._parts: list[Any] = []  # stages, and calls of collectives
         self._free: defaultdict[tuple, list[Buffer]] = defaultdict(list)
         self.scratch: dict[Hashable, np.ndarray] = {}  # what the layers can share
 
@@ -58,11 +58,11 @@ class Recording:
     def add(self, stage: Stage) -> None:
         self._parts.append(stage)
 
-    def add_cache_write(self, stage: Stage) -> None:
+    def add_cache_write(self, job: Writing) -> None:
         """After the last one, no token can change the result of another."""
-        self.add(stage)
-        self.num_attentions += 1
-        if self.num_attentions == self._last_attention:
+        self.add(Stage(write, job, self.inputs.num_writes, job.heads.num_kv_heads))
+        self.caches.append(job.cache)
+        if len(self.caches) == self._last_attention:
             self.rows = self.inputs.output_rows
 
     def add_all_reduce(self, buffer: Buffer) -> None:
@@ -87,10 +87,17 @@ class Recording:
 
     def compile(self) -> list[Callable[[], None]]:
         """Everything between two collectives is one call."""
+        inputs, caches = self.inputs, self.caches
+        everything: list[Any] = [Stage(plan, inputs)]
+        if caches:
+            everything.append(
+                Stage(clear, Clearing(inputs, caches), inputs.num_new_blocks, len(caches))
+            )
+        everything += self._parts
         calls: list[Callable[[], None]] = []
-        for is_stage, parts in groupby(self._parts, lambda part: isinstance(part, Stage)):
+        for is_stage, parts in groupby(everything, lambda part: isinstance(part, Stage)):
             if is_stage:
-                calls.append(Program(_with_lookahead(list(parts), self.inputs)).run)
+                calls.append(Program(_with_lookahead(list(parts), inputs)).run)
             else:
                 calls.extend(parts)
         return calls
@@ -132,7 +139,7 @@ class Replay:
     ) -> None:
         rehearsal = Recording(inputs, None)  # only to learn which attention is the last
         model(rehearsal)
-        recording = Recording(inputs, rehearsal.num_attentions)
+        recording = Recording(inputs, len(rehearsal.caches))
         self.model = model
         self.result = recording.settle(model(recording), dtype).buffer
         self.calls = recording.compile()

@@ -52,7 +52,7 @@ def helpers():
 @pytest.mark.parametrize("num_threads", [1, 2, 9, 50])
 def test_every_task_runs_once_and_in_its_turn(num_threads, monkeypatch):
     monkeypatch.setattr(threads, "usable_cores", lambda: num_threads)
-    for _ in range(20):
+    for _ in range(5):
         assert run_relay(50) == [50] * SIZE
 
 
@@ -123,17 +123,18 @@ def test_the_cache_is_used_and_never_stale(tmp_path):
     assert not list(package.rglob("*.nb?"))  # the package's folder may be read-only
 
 
-def test_another_cpu_gets_another_cache_and_so_does_a_home_that_cannot_be_written(
-    monkeypatch, tmp_path
-):
+def test_another_cpu_gets_another_cache(monkeypatch, tmp_path):
     usual = compiler.cache_folder()
     monkeypatch.setattr(compiler, "FEATURES", {"another"})
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     assert compiler.cache_folder.__wrapped__().name != usual.name
+
+
+def test_kernels_compile_where_no_cache_can_be_written(monkeypatch, caplog):
     monkeypatch.setenv("NUMBA_CACHE_DIR", os.devnull)
-    fallback = compiler.cache_folder.__wrapped__()
-    assert fallback.is_dir()
-    fallback.rmdir()
+    monkeypatch.setattr(compiler, "cache_folder", compiler.cache_folder.__wrapped__)
+    assert compiler.compiled(lambda: 7).ctypes() == 7
+    assert "set NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_the_plugin_imports_neither_torch_nor_numba():

@@ -6,6 +6,7 @@ device, the CPU, Numba's version and the argument types.
 """
 
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Callable
@@ -29,26 +30,35 @@ _INLINE: dict[str, Any] = {
     "no_cfunc_wrapper": True,
 }
 
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INLINE, **_OPTIONS)
-"""Marks a function that compiled code calls. It becomes part of its caller."""
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Marks a function that compiled code calls. It becomes part of its caller."""
+    dispatcher = numba.njit(**_INLINE, **_OPTIONS)(function)
+    # Numba would compile it anew for each constant argument. LLVM folds those anyway.
+    usual = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: usual([*map(types.unliteral, args)], kws)
+    return dispatcher
 
 
 @cache
 def compiled(function: Callable[..., Any], *argument_types: Any) -> Any:
     """`function` as a C function that returns an int64, with its `address`."""
+    signature, folder = types.int64(*argument_types), cache_folder()
+    if folder is None:
+        return numba.cfunc(signature, **_OPTIONS)(function)
     name = f"{function.__name__}-{_digest(repr(argument_types).encode())}"
     settings = vars(numba.config)
     with global_compiler_lock:
         # Numba reads this setting as it decorates a function.
-        usual, settings["CACHE_DIR"] = settings["CACHE_DIR"], str(cache_folder() / name)
+        usual, settings["CACHE_DIR"] = settings["CACHE_DIR"], str(folder / name)
         try:
-            return numba.cfunc(types.int64(*argument_types), cache=True, **_OPTIONS)(function)
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
         finally:
             settings["CACHE_DIR"] = usual
 
 
 @cache
-def cache_folder() -> Path:
+def cache_folder() -> Path | None:
     sources = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(sampling.__file__)]
     machine = f"{numba.__version__} {CPU_NAME} {sorted(FEATURES)}".encode()
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache_path("gaudi-serve"))
@@ -56,8 +66,11 @@ def cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError:  # no home folder, or a read-only one: every start compiles
-        return Path(tempfile.mkdtemp(prefix="gaudi-serve-kernels-"))
+    except OSError:
+        logging.getLogger(__name__).warning(
+            "%s cannot be written, so every start compiles the kernels: set NUMBA_CACHE_DIR", root
+        )
+        return None
     return folder
 
 
