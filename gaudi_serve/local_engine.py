@@ -1,6 +1,5 @@
 """The engine in one process: the scheduler on its caller's thread, the executor on another."""
 
-import asyncio
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -81,27 +80,6 @@ class LocalEngine:
                 if is_last(event):
                     del self._listeners[event.request_id]
                 listener.receive(event)
-
-
-class BackgroundEngine(LocalEngine):
-    """Advances by itself on the running event loop, which is what the HTTP routes need."""
-
-    _task: asyncio.Task[None] | None = None
-
-    def submit(self, listener: Listener) -> None:
-        super().submit(listener)
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._run())
-
-    async def _run(self) -> None:
-        while True:
-            self._deliver()
-            self._launch()
-            if self._in_flight:
-                await asyncio.wrap_future(self._in_flight[0])
-                self.step()
-            else:
-                return
 
 
 def open_local(settings: EngineSettings) -> tuple[Frontend, LocalEngine]:

@@ -13,10 +13,10 @@ import uvicorn
 from gaudi_serve.cluster.api import build_api
 from gaudi_serve.config import ServerSettings
 from gaudi_serve.executor import open_executor
-from gaudi_serve.local_engine import BackgroundEngine
 from gaudi_serve.messages import FinishReason, Queued, Token
 from gaudi_serve.models.checkpoint import Checkpoint
 from gaudi_serve.scheduler import Scheduler
+from tests.support.background_engine import BackgroundEngine
 
 MODEL = "tiny"
 TINY_ENGINE = {
