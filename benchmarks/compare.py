@@ -26,7 +26,7 @@ from gaudi_serve.bench.workloads import WORKLOADS, Lengths, Workload
 from gaudi_serve.kernels.cpu.native.cores import usable_cores
 
 WARM_UP = Workload("warm-up", 8, [Lengths(70, 8)] * 8)
-# Shapes that the kernels were not tuned on, each with its changes to the request.
+# Shapes that the five workloads leave out, each with its changes to the request.
 OTHER_SHAPES = [
     (Workload("odd", 7, [Lengths(333, 47), Lengths(91, 77)] * 7), {}),
     (Workload("crowd", 96, [Lengths(45, 37)] * 96), {}),
