@@ -62,9 +62,11 @@ def _parse_json(text: str, block_size: int) -> Buckets:
             f"it has format version {version}, and this release reads {_FORMAT_VERSION}"
         )
     content = msgspec.json.decode(text, type=_BucketFile)
-    if content.block_size != block_size:
-        raise ValueError(f"it is for a block_size of {content.block_size}, not {block_size}")
-    return Buckets.of(content.prefill, content.decode)
+
+    def in_our_blocks(buckets: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        return [(size, -(-blocks * content.block_size // block_size)) for size, blocks in buckets]
+
+    return Buckets.of(in_our_blocks(content.prefill), in_our_blocks(content.decode))
 
 
 def _parse_triples(text: str) -> Buckets:

@@ -2,7 +2,7 @@ import pytest
 
 from gaudi_serve.buckets import build_buckets
 from gaudi_serve.buckets.file import read_buckets, write_buckets
-from gaudi_serve.buckets.shapes import ShapeLimits
+from gaudi_serve.buckets.shapes import Buckets, ShapeLimits
 from gaudi_serve.config.scheduling import BucketSettings
 from gaudi_serve.errors import StartupError
 from gaudi_serve.scheduler.trace import parse_trace
@@ -15,6 +15,12 @@ def test_written_buckets_are_read_back_under_any_name(tmp_path, caplog):
     write_buckets(tmp_path / "mine.txt", buckets, 128)
     assert build_buckets(BucketSettings(bucket_file=tmp_path / "mine.txt"), LIMITS) == buckets
     assert not caplog.records
+
+
+def test_another_block_size_gets_buckets_that_hold_as_many_tokens(tmp_path):
+    write_buckets(tmp_path / "mine", Buckets.of([(512, 0), (512, 3)], [(4, 5)]), 128)
+    assert read_buckets(tmp_path / "mine", 64) == Buckets.of([(512, 0), (512, 6)], [(4, 10)])
+    assert read_buckets(tmp_path / "mine", 256) == Buckets.of([(512, 0), (512, 2)], [(4, 3)])
 
 
 def test_a_vllm_gaudi_file_is_merged_clamped_and_completed(tmp_path, caplog):
@@ -47,7 +53,6 @@ def test_a_vllm_gaudi_file_is_merged_clamped_and_completed(tmp_path, caplog):
         pytest.param("#" * 2**21, "larger than", id="large"),
         ('{"format_version": 2}', "format version 2"),
         ('{"prefill": []}', "format_version"),
-        ('{"format_version": 1, "block_size": 32, "prefill": [], "decode": []}', "32, not 128"),
         ('{"format_version": 1, "block_size": 128, "prefill": [[0, 0]], "decode": []}', "prefill"),
         ('{"format_version": 1,', "truncated"),
     ],
