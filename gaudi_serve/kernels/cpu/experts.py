@@ -1,6 +1,6 @@
 """A mixture of experts: routing before the products, and the weighted sum after them.
 
-Each (row, chosen expert) pair gets a *seat*, and seats go by expert. So an expert's products are
+Each (row, chosen expert) pair gets a *place*, and places go by expert. So an expert's products are
 runs of neighbouring rows, and an expert that nobody chose has no run and is never read.
 """
 
@@ -37,11 +37,11 @@ class Routing(Struct):
     logits: Buffer  # [rows, experts]
     choices: Pointer  # [rows, num_chosen]
     weights: Pointer  # [rows, num_chosen]
-    seats: Pointer  # [rows, num_chosen]
-    next_seats: Pointer  # [experts]
+    places: Pointer  # [rows, num_chosen]
+    next_places: Pointer  # [experts]
     runs: Runs
-    seated_x: Buffer  # [seats, features]
-    seated_out: Buffer
+    sorted_x: Buffer  # [places, features]
+    sorted_out: Buffer
     out: Buffer
 
 
@@ -73,33 +73,33 @@ def _first_largest(values: Pointer, count: int) -> int:
     return best
 
 
-def assign_seats(job: Routing, _task: int, _thread: Thread) -> int:
+def assign_places(job: Routing, _task: int, _thread: Thread) -> int:
     """A counting sort of the choices."""
     num_choices, start, num_runs = job.rows.count[0] * job.num_chosen, 0, 0
     for expert in range(job.logits.width):
-        job.next_seats[expert] = 0
+        job.next_places[expert] = 0
     for choice in range(num_choices):
-        job.next_seats[job.choices[choice]] += 1
+        job.next_places[job.choices[choice]] += 1
     for expert in range(job.logits.width):
-        end = start + job.next_seats[expert]
+        end = start + job.next_places[expert]
         for first in range(start, end, MAX_RUN_ROWS):
             run = job.runs.table + num_runs * RUN_FIELDS
             run[FIRST_ROW], run[NUM_ROWS] = first, min(MAX_RUN_ROWS, end - first)
             run[MATRIX], num_runs = expert, num_runs + 1
-        job.next_seats[expert], start = start, end
+        job.next_places[expert], start = start, end
     job.runs.count[0] = num_runs
     for choice in range(num_choices):
-        job.seats[choice] = job.next_seats[job.choices[choice]]
-        job.next_seats[job.choices[choice]] += 1
+        job.places[choice] = job.next_places[job.choices[choice]]
+        job.next_places[job.choices[choice]] += 1
     return 0
 
 
-def take_seats(job: Routing, task: int, _thread: Thread) -> int:
+def take_places(job: Routing, task: int, _thread: Thread) -> int:
     for row in bundle(job.rows, task):
         for choice in range(row * job.num_chosen, (row + 1) * job.num_chosen):
-            seat = row_of(job.seated_x, job.seats[choice])
+            place = row_of(job.sorted_x, job.places[choice])
             for at in range(0, job.x.width, LANES):
-                store(seat + at, load(row_of(job.x, row) + at))
+                store(place + at, load(row_of(job.x, row) + at))
     return 0
 
 
@@ -108,7 +108,7 @@ def combine(job: Routing, task: int, _thread: Thread) -> int:
         for at in range(0, job.out.width, LANES):
             total = floats(0)
             for choice in range(row * job.num_chosen, (row + 1) * job.num_chosen):
-                result = load(row_of(job.seated_out, job.seats[choice]) + at)
+                result = load(row_of(job.sorted_out, job.places[choice]) + at)
                 total = fma(result, job.weights[choice], total)
             store(row_of(job.out, row) + at, total)
     return 0

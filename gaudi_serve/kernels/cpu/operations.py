@@ -182,35 +182,35 @@ class _Experts:
     def __call__(self, x: Activations, recording: Recording) -> Activations:
         x, rows, chosen = recording.settle(x, self._operand), recording.rows, self._num_chosen
         logits = self._router(x, recording)
-        seated_x = recording.new("seats", x.buffer.width, self._operand, chosen)
+        sorted_x = recording.new("places", x.buffer.width, self._operand, chosen)
         inner = recording.new("gated product", self._width, self._operand, chosen)
-        seated_out = recording.new("product", x.buffer.width, FLOAT32, chosen)
+        sorted_out = recording.new("product", x.buffer.width, FLOAT32, chosen)
         out = recording.new("mixture", x.buffer.width, FLOAT32)
-        num_seats = recording.max_rows * chosen
-        runs = Runs.empty(len(self._ups) + num_seats // MAX_RUN_ROWS)
+        num_places = recording.max_rows * chosen
+        runs = Runs.empty(len(self._ups) + num_places // MAX_RUN_ROWS)
         job = experts.Routing(
             rows,
             chosen,
             self._renormalize,
             x.buffer,
             logits.buffer,
-            choices=np.zeros(num_seats, np.int32),
-            weights=np.zeros(num_seats, np.float32),
-            seats=np.zeros(num_seats, np.int32),
-            next_seats=np.zeros(len(self._ups), np.int64),
+            choices=np.zeros(num_places, np.int32),
+            weights=np.zeros(num_places, np.float32),
+            places=np.zeros(num_places, np.int32),
+            next_places=np.zeros(len(self._ups), np.int64),
             runs=runs,
-            seated_x=seated_x.buffer,
-            seated_out=seated_out.buffer,
+            sorted_x=sorted_x.buffer,
+            sorted_out=sorted_out.buffer,
             out=out.buffer,
         )
         for stage in (
             Stage(experts.choose, job, rows.num_bundles),
-            Stage(experts.assign_seats, job),
-            Stage(experts.take_seats, job, rows.num_bundles),
+            Stage(experts.assign_places, job),
+            Stage(experts.take_places, job, rows.num_bundles),
             product_stage(
-                job.seated_x, runs, self._ups, inner.buffer, activation=self._activation, gated=True
+                job.sorted_x, runs, self._ups, inner.buffer, activation=self._activation, gated=True
             ),
-            product_stage(inner.buffer, runs, self._downs, job.seated_out),
+            product_stage(inner.buffer, runs, self._downs, job.sorted_out),
             Stage(experts.combine, job, rows.num_bundles),
         ):
             recording.add(stage)
