@@ -76,7 +76,13 @@ class ThroughHttp:
 
 
 @pytest.fixture(
-    scope="module", params=["pipeline-portable", "pipeline-cpu", "http-portable", "http-cpu"]
+    scope="module",
+    params=[
+        "pipeline-portable",
+        "pipeline-cpu",
+        "http-cpu",
+        pytest.param("http-portable", marks=pytest.mark.slow),
+    ],
 )
 def engine(request):
     interface, device = request.param.split("-")

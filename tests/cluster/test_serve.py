@@ -101,6 +101,7 @@ def test_a_flood_does_not_hold_up_another_tenant(server):
     assert overtaken_by[0] < 60  # a tenth of the flood
 
 
+@pytest.mark.slow
 def test_2000_clients_each_get_an_answer_or_a_429(server):
     def resident_bytes():
         status = server.status()

@@ -19,7 +19,11 @@ def case(request, tmp_path_factory):
 
 
 @pytest.fixture(
-    scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+    scope="module",
+    params=[
+        "openai-community/gpt2",
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow),
+    ],
 )
 def published(request):
     return Case(ModelSettings(model=request.param), load_reference(request.param))
