@@ -33,7 +33,7 @@ def doctor(
         plugin.prepare()
         from gaudi_serve.doctor.self_test import self_test as run
 
-        dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+        dtype = settings.dtype_name
         is_sound = _report(f"Self-test in {dtype}", run(plugin.load(), dtype))
     print("No problem found." if is_sound else "There are problems: see above.")
     raise typer.Exit(0 if is_sound else 1)

@@ -31,3 +31,8 @@ class WorkerSettings(SettingsGroup):
 
     kv_cache_memory_bytes: PositiveInt | None = None
     """The size of the KV cache on each card. Default: what is free, but at most 4 GiB on a CPU."""
+
+    @property
+    def dtype_name(self) -> str:
+        """`dtype` with auto resolved, as torch spells it."""
+        return "bfloat16" if self.dtype == "auto" else self.dtype

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from gaudi_serve.executor.executor import Executor
 from gaudi_serve.kernels.interface import Shape
-from gaudi_serve.messages import Failed, PromptRead, Request, Sampling, StepPlan, Token
+from gaudi_serve.messages import Failed, Request, Sampling, StepPlan, is_last
 from gaudi_serve.scheduler import Scheduler
 
 _WORKER = "worker"
@@ -45,8 +45,7 @@ def run_traffic(executor: Executor, num_steps: int, seed: int = 0) -> Tally:
         for event in scheduler.take_events():
             if isinstance(event, Failed):
                 tally.failures.append(event.message)
-            is_last_token = isinstance(event, Token) and event.finish_reason
-            if is_last_token or isinstance(event, Failed | PromptRead):
+            if is_last(event):
                 running.remove(event.request_id)
     return tally
 

@@ -123,7 +123,7 @@ class Runner:
 def _device_options(
     settings: EngineSettings, device_type: type[Device], checkpoint: Checkpoint, rank: int
 ) -> DeviceOptions:
-    dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
+    dtype = getattr(torch, settings.dtype_name)
     cache_dtype = torch.float8_e4m3fn if settings.kv_cache_dtype == "fp8" else dtype
     return DeviceOptions(
         dtype=dtype,

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-import psutil
-
 from gaudi_serve.kernels.cpu.inputs import MAX_SPAN, Inputs
 from gaudi_serve.kernels.cpu.native.compiler import compiled
 from gaudi_serve.kernels.cpu.operations import CpuKernels
 from gaudi_serve.kernels.cpu.recording import Activations, Hidden, Recording, Replay
 from gaudi_serve.kernels.cpu.sampler import Head
+from gaudi_serve.kernels.host import spare_host_bytes
 from gaudi_serve.kernels.interface import Batch, DeviceCounters, DeviceOptions, Shape
 from gaudi_serve.kernels.registry import DeviceError
 from gaudi_serve.kernels.sampling import SampleRows, Samples
@@ -54,8 +53,7 @@ class CpuDevice:
         return list(pending)
 
     def spare_memory_bytes(self) -> int:
-        # The other half is left to scratch and to the rest of the machine.
-        return psutil.virtual_memory().available // 2 // self.kernels.options.num_ranks
+        return spare_host_bytes(self.kernels.options.num_ranks)
 
     def counters(self) -> DeviceCounters:
         return DeviceCounters(num_compiles=compiled.cache_info().misses)

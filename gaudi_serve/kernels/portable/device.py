@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gaudi_serve.kernels.host import spare_host_bytes
 from gaudi_serve.kernels.interface import Batch, DeviceCounters, DeviceOptions, HeadWeights, Shape
 from gaudi_serve.kernels.portable.backend import Backend
 from gaudi_serve.kernels.portable.kernels import PortableKernels
@@ -62,8 +62,7 @@ class PortableDevice:
         return self.sampler.fetch(pending)
 
     def spare_memory_bytes(self) -> int:
-        # The other half is left to scratch and to the rest of the machine.
-        return psutil.virtual_memory().available // 2 // self.options.num_ranks
+        return spare_host_bytes(self.options.num_ranks)
 
     def counters(self) -> DeviceCounters:
         return DeviceCounters()
