@@ -49,10 +49,15 @@ def _balanced_grid(limits: ShapeLimits, density: float) -> Buckets:
 
 def _decode_blocks(limits: ShapeLimits, rows: int, density: float, stagger: int) -> list[int]:
     low, top = max(3 * rows // 2, 16), limits.max_decode_blocks(rows)
-    if rows < min(8, limits.max_rows):  # it takes as long as reading the weights, however padded
-        return ladder(low, top, 0.4 * density, precision=6)
-    if rows < 16:
+    if rows == limits.max_rows < 16:
         return ladder(low, top, 2 * density, precision=6)
+    # A few spare rows cost next to nothing, so the small sizes divide one ladder among them.
+    if rows == 1:
+        return [low]
+    if rows < 8:
+        return ladder(low, min(84, top), 2.5 * density, precision=6)
+    if rows < 16:
+        return [low, *ladder(64, min(256, top), 2 * density, precision=6)]
     # With long contexts, spare rows cost less than spare blocks. So neighbouring sizes take
     # alternate rungs of one ladder, and a pass borrows the larger size's when that fits better.
     middle = min(10 * rows, top)
