@@ -23,7 +23,7 @@ from gaudi_serve.bench.client import Target, find_model
 from gaudi_serve.bench.load import run_workload
 from gaudi_serve.bench.report import Report
 from gaudi_serve.bench.workloads import WORKLOADS, Lengths, Workload
-from gaudi_serve.kernels.cpu.native.cores import usable_cores
+from gaudi_serve.kernels.host import usable_cores
 
 WARM_UP = Workload("warm-up", 8, [Lengths(70, 8)] * 8)
 # Shapes that the five workloads leave out, each with its changes to the request.

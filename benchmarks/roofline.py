@@ -15,7 +15,6 @@ import torch
 
 from gaudi_serve.kernels.cpu.amx import best_tile
 from gaudi_serve.kernels.cpu.native import memory
-from gaudi_serve.kernels.cpu.native.cores import usable_cores
 from gaudi_serve.kernels.cpu.native.pointers import address, prefetch, stack
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import HAS_BFLOAT16, LANES
@@ -24,6 +23,7 @@ from gaudi_serve.kernels.cpu.native.vectors import floats, lane_sum, load_floats
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, as_array
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
 from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
+from gaudi_serve.kernels.host import usable_cores
 
 READ_BYTES = 2**30  # far more than any cache
 TASK_FLOATS = 2**20

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gaudi_serve.kernels.cpu.native.cores import quota_cores
+from gaudi_serve.kernels.host import quota_cores
 
 _PERIOD_S = 1.0
 

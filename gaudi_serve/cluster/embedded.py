@@ -27,6 +27,8 @@ _SYSTEM_CONFIG: dict[str, Any] = {
     "raylet_report_resources_period_milliseconds": 1000,
     "gcs_pull_resource_loads_period_milliseconds": 10_000,
 }
+# Serve's controller takes a twentieth of a core at its usual pace, which only a CPU's model misses.
+_SLOW_CONTROLLER = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}
 
 
 def offline_environment(folder: Path) -> dict[str, str]:
@@ -52,6 +54,7 @@ def confine_ray() -> None:
         RAY_DISABLE_WORKER_LOG_PREFIX="1",
         RAY_DEDUP_LOGS="0",
         RAY_worker_niceness="0",  # by default any other process could starve the model
+        RAY_SERVE_METRICS_EXPORT_INTERVAL_MS="60000",  # Ray's own, which nothing collects here
         RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS="1",
         PYTHONWARNINGS=",".join(filter(None, [_SERVE_WARNING, os.environ.get("PYTHONWARNINGS")])),
     )
@@ -91,8 +94,9 @@ def embedded_ray(resources: dict[str, int], num_processes: int) -> Iterator[Call
             # Replicas get the user's own home, with its model cache and token.
             env_vars={"HOME": str(Path.home())},
         )
+        pace = _SLOW_CONTROLLER if "CPU" in resources else {}
         try:
-            with mock.patch.dict(os.environ, offline_environment(Path(folder))):
+            with mock.patch.dict(os.environ, offline_environment(Path(folder)) | pace):
                 head = Head(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         except Exception as error:  # Ray raises no narrower kind, as when a busy machine times out
             raise StartupError(f"Ray did not start: {error}") from None

@@ -30,7 +30,8 @@ class WorkerSettings(SettingsGroup):
     """Tokens in a block of the KV cache. Default: the device's own."""
 
     kv_cache_memory_bytes: PositiveInt | None = None
-    """The size of the KV cache on each card. Default: what is free, but at most 4 GiB on a CPU."""
+    """The size of the KV cache on each card. Default: what is free. On the cpu device it is 512 MiB
+    for each core, up to 4 GiB, or what one request of `max_model_len` needs if that is more."""
 
     @property
     def dtype_name(self) -> str:

@@ -14,7 +14,7 @@ def count_blocks(
     *,
     spare_bytes: int,
     asked_bytes: int | None,
-    default_max_bytes: int | None,
+    default_bytes: int | None,
 ) -> int:
     """As many as were asked for, or else as fit. At least one full-length request must."""
     block_bytes = num_values_per_token * options.block_size * options.cache_dtype.itemsize
@@ -24,11 +24,12 @@ def count_blocks(
             f"kv_cache_memory_bytes is {_size(asked_bytes)}, but only {_size(spare_bytes)} of "
             "memory is left beside the model: lower it"
         )
-    useful_bytes = _MAX_FULL_BATCHES * options.max_num_seqs * num_request_blocks * block_bytes
-    cache_bytes = asked_bytes or min(spare_bytes, useful_bytes, default_max_bytes or spare_bytes)
+    needed_bytes = num_request_blocks * block_bytes
+    useful_bytes = _MAX_FULL_BATCHES * options.max_num_seqs * needed_bytes
+    wanted_bytes = max(default_bytes or spare_bytes, needed_bytes)
+    cache_bytes = asked_bytes or min(spare_bytes, useful_bytes, wanted_bytes)
     num_blocks = max(cache_bytes, 0) // block_bytes
     if num_blocks < num_request_blocks:
-        needed_bytes = num_request_blocks * block_bytes
         cures = [f"lower max_model_len to {num_blocks * options.block_size}"] if num_blocks else []
         if needed_bytes <= spare_bytes:
             cures.append(f"raise kv_cache_memory_bytes to {needed_bytes}")

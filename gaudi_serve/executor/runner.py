@@ -102,7 +102,7 @@ class Runner:
             self.model.num_cached_values_per_token,
             spare_bytes=self._group.minimum(spare_bytes) if self._group else spare_bytes,
             asked_bytes=self._settings.kv_cache_memory_bytes,
-            default_max_bytes=self.device.default_max_cache_bytes,
+            default_bytes=self.device.default_cache_bytes,
         )
         return ShapeLimits(
             options.block_size,

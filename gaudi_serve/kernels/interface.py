@@ -189,12 +189,15 @@ class Device(Protocol):
     collective_backend: ClassVar[str]  # torch.distributed's name for it
     default_block_size: ClassVar[int]
     default_max_num_batched_tokens: ClassVar[int]
-    default_max_cache_bytes: ClassVar[int | None]
 
     def __init__(self, options: DeviceOptions) -> None: ...
 
     @property
     def kernels(self) -> Kernels: ...
+
+    @property
+    def default_cache_bytes(self) -> int | None:
+        """None takes all the memory that is spare."""
 
     def run(
         self, model: Callable[[Inputs], Activations], batch: Batch, shape: Shape | None

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.cores import usable_cores
 from gaudi_serve.kernels.cpu.native.pointers import Pointer, item_bytes, prefetch, prefetch_to_write
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES
 from gaudi_serve.kernels.cpu.panels import PANEL
+from gaudi_serve.kernels.host import usable_cores
 
 MAX_RUN_ROWS = 128  # their activations stay in the second-level cache while the panels pass by
 BUNDLE_ROWS = 8  # a task of a kernel that works row by row

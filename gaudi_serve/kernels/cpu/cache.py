@@ -22,7 +22,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
-from gaudi_serve.kernels.cpu.native.threads import Thread
+from gaudi_serve.kernels.cpu.native.threads import Program, Stage, Thread
 from gaudi_serve.kernels.cpu.native.vectors import fma, lane_numbers, load_words, store_first, where
 from gaudi_serve.kernels.cpu.numbers import FLOAT32, encode, load, store
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
@@ -30,6 +30,7 @@ from gaudi_serve.kernels.cpu.rowwise import Norm, normalize
 
 MAX_HEAD_SIZE = 512
 _HEAD_ROOM = MAX_HEAD_SIZE + LANES
+_PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,17 @@ class Cache(Struct):
         depths = memory.round_up(heads.size, STEP), memory.round_up(block_size, STEP)
         entry_size = depths[0] * block_size + depths[1] * heads.size
         data = memory.reserve((num_blocks, heads.num_kv_heads, entry_size), dtype)
-        return cls(data, heads.num_kv_heads, heads.size, block_size, *depths, entry_size)
+        cache = cls(data, heads.num_kv_heads, heads.size, block_size, *depths, entry_size)
+        Program([Stage(_make_resident, cache, tasks_each=num_blocks)]).run()
+        return cache
+
+
+def _make_resident(cache: Cache, block: int, _thread: Thread) -> int:
+    """Takes the page faults now. In a virtual machine they would cost requests a tenth more."""
+    size = cache.num_kv_heads * cache.entry_size
+    for at in range(block * size, (block + 1) * size, _PAGE_BYTES // item_bytes(cache.data)):
+        cache.data[at] = 0
+    return 0
 
 
 @inline
@@ -81,8 +92,7 @@ class Clearing(Struct):
 def clear(job: Clearing, task: int, _thread: Thread) -> int:
     """Zeroes one layer's values in a block that a sequence begins to use.
 
-    Products read whole steps: old values would get the weight 0, but might be NaN. All layers are
-    cleared before the first runs, so that the cores share the page faults of new memory.
+    Products read whole steps: old values would get the weight 0, but might be NaN.
     """
     layer, index = divmod(task, job.inputs.num_new_blocks[0])
     cache = job.caches[layer]

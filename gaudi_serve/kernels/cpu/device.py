@@ -8,7 +8,7 @@ from gaudi_serve.kernels.cpu.native.compiler import compiled
 from gaudi_serve.kernels.cpu.operations import CpuKernels
 from gaudi_serve.kernels.cpu.recording import Activations, Hidden, Recording, Replay
 from gaudi_serve.kernels.cpu.sampler import Head
-from gaudi_serve.kernels.host import spare_host_bytes
+from gaudi_serve.kernels.host import spare_host_bytes, usable_cores
 from gaudi_serve.kernels.interface import Batch, DeviceCounters, DeviceOptions, Shape
 from gaudi_serve.kernels.registry import DeviceError
 from gaudi_serve.kernels.sampling import SampleRows, Samples
@@ -20,7 +20,6 @@ class CpuDevice:
     collective_backend: ClassVar[str] = "gloo"
     default_block_size: ClassVar[int] = 64
     default_max_num_batched_tokens: ClassVar[int] = 512
-    default_max_cache_bytes: ClassVar[int | None] = 4 * 2**30
 
     def __init__(self, options: DeviceOptions) -> None:
         if options.block_size > MAX_SPAN:
@@ -32,6 +31,11 @@ class CpuDevice:
         self._latest: Hidden | None = None
         self._replay: Replay | None = None
         self._num_allocations = 0
+
+    @property
+    def default_cache_bytes(self) -> int:
+        """All of it is resident, and more cores serve more requests at once."""
+        return min(usable_cores() * 2**29, 4 * 2**30)
 
     def run(
         self, model: Callable[[Recording], Activations], batch: Batch, shape: Shape | None = None

@@ -16,7 +16,7 @@ _GRAINS = 256
 class Accelerator(PortableDevice):
     compiles_shapes: ClassVar[bool] = True
     default_max_num_batched_tokens: ClassVar[int] = 2048
-    default_max_cache_bytes: ClassVar[int | None] = None
+    default_cache_bytes: int | None = None
     sampler_widths: ClassVar[tuple[int, ...]] = (1, 8, 32, 128)
 
     _is_sampler_warm = False

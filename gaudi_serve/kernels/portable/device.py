@@ -31,7 +31,7 @@ class PortableDevice:
     collective_backend: ClassVar[str] = "gloo"
     default_block_size: ClassVar[int] = 32
     default_max_num_batched_tokens: ClassVar[int] = 256
-    default_max_cache_bytes: ClassVar[int | None] = 4 * 2**30
+    default_cache_bytes: int | None = 4 * 2**30
     sampler_widths: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32)
 
     def __init__(self, options: DeviceOptions) -> None:

@@ -16,11 +16,11 @@ import pytest
 import gaudi_serve
 from gaudi_serve.kernels.cpu import amx
 from gaudi_serve.kernels.cpu.native import compiler, target, threads
-from gaudi_serve.kernels.cpu.native.cores import quota_cores
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16
 from gaudi_serve.kernels.cpu.tiles import vector_tile
+from gaudi_serve.kernels.host import quota_cores
 
 SIZE = 37
 on_x86 = pytest.mark.skipif("avx2" not in target.FEATURES, reason="needs an x86 CPU with AVX2")

@@ -21,7 +21,6 @@ from numba import types
 
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
-from gaudi_serve.kernels.cpu.native.cores import usable_cores
 from gaudi_serve.kernels.cpu.native.pointers import (
     I32,
     I64,
@@ -37,6 +36,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     stack,
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
+from gaudi_serve.kernels.host import usable_cores
 
 _PATIENCE_NS = 1_000
 _SPIN_NS = 60_000
