@@ -2,9 +2,12 @@
 
 A task is one KV head of one visit (see `inputs`). For each span it scores all the queries against
 the keys, turns the scores into weights, and multiplies those by the values. The span's result is
-then folded into the query's *state*: the weighted sum of values, the largest score, and the sum of
-the weights relative to that score. A second kernel folds a lone token's states in the same way.
+then folded into the query's *state*: the weighted sum of values, the sum of the weights, and their
+*level*. A second kernel folds a lone token's states in the same way.
 Since spans lie at fixed positions, a token gets the same bits however it was batched.
+
+Queries come scaled, so that a weight is 2 ** (score - level). The level only keeps the weights
+within a float's range, so it is 0 unless that fails, and then the span's largest score.
 """
 
 from dataclasses import dataclass
@@ -14,6 +17,7 @@ import numpy as np
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.cache import MAX_HEAD_SIZE, Cache, Heads, key_panel, value_panel
+from gaudi_serve.kernels.cpu.draws import largest_of
 from gaudi_serve.kernels.cpu.inputs import (
     END,
     FIRST_QUERY,
@@ -36,18 +40,17 @@ from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Thread
 from gaudi_serve.kernels.cpu.native.vectors import (
+    Vector,
+    any_lane,
     at_least,
-    first_lane,
     floats,
     fma,
-    lane_max,
     lane_numbers,
     lane_sum,
     where,
 )
 from gaudi_serve.kernels.cpu.numbers import (
     FLOAT32,
-    LOG2_E,
     exp2,
     first_lanes,
     load,
@@ -57,9 +60,10 @@ from gaudi_serve.kernels.cpu.numbers import (
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
 from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
 
-STATE_EXTRA = LANES  # after a state's `heads.stride` values
-_LARGEST, _TOTAL = range(2)  # the places there
+# After a state's `heads.stride` values come two vectors: the total in parts, and the level.
+_TOTAL, _LEVEL, STATE_EXTRA = 0, LANES, 2 * LANES
 _NO_SCORE = -1e30  # finite, so that a span with no visible key folds in as nothing
+_LEAST_TOTAL, _MOST_TOTAL = 2.0**-40, 2.0**64  # of a span's weights at level 0
 _MAX_QUERIES = 64  # at a time
 _SPAN_STRIDE = MAX_SPAN + 2 * PANEL
 _SCORES_SIZE = _MAX_QUERIES * _SPAN_STRIDE
@@ -74,7 +78,6 @@ class Attending(Struct):
     tile: Tile
     cache: Cache
     queries: Buffer  # [rows, heads * heads.stride]
-    scale: float
     softcap: float  # 0 for none
     window: int
     states: Pointer  # [slots, heads, heads.stride + STATE_EXTRA]
@@ -110,10 +113,8 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
             oldest = min(oldest, queries.positions[query] + 1 - job.window)
         begin = max(visit[START], oldest // inputs.span * inputs.span)
         for start in range(begin, visit[END], inputs.span):
-            span, then = (
-                _span(inputs, visit, kv_head, start),
-                _next_keys(job, task, start + inputs.span),
-            )
+            span = _span(inputs, visit, kv_head, start)
+            then = _next_keys(job, task, start + inputs.span)
             _attend_span(job, queries, span, then, start == begin)
     return 0
 
@@ -170,23 +171,19 @@ def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel, fr
     scores = Rows(stack(FLOAT32, _SCORES_SIZE), _SPAN_STRIDE)
     weights = Rows(stack(job.queries.data, _SCORES_SIZE), _SPAN_STRIDE)
     results = Rows(stack(FLOAT32, _HEADS_SIZE), size + STATE_EXTRA)
-    largest, totals = stack(FLOAT32, _MAX_QUERIES), stack(FLOAT32, _MAX_QUERIES)
     _score(job, queries, span, scores)
     for query in range(queries.size):
-        end = queries.positions[query] + 1 - span.start
-        row = scores.data + query * scores.stride
-        largest[query] = _mask(job, row, end - job.window, end, span.length)
-    scale = np.float32(LOG2_E) * (np.float32(1) if job.softcap else job.scale)
-    for query in range(queries.size):
         row, target = scores.data + query * scores.stride, weights.data + query * weights.stride
-        totals[query] = _weigh(job, row, span.length, largest[query], scale, target)
+        end = queries.positions[query] + 1 - span.start
+        if job.softcap or end > job.window or end < span.length or span.length % LANES:
+            _mask(job, row, end - job.window, end, span.length)
+        _weigh(row, span.length, target, results.data + (query * results.stride + size))
+        for at in range(0, job.tile.depth_multiple, LANES):  # products read whole steps
+            store(target + (span.length + at), floats(0))
     _mix(job, weights, queries.size, span, then, results)
     for query in range(queries.size):
-        state, sums = (
-            pointer_to(FLOAT32, queries.states[query]),
-            results.data + query * results.stride,
-        )
-        _fold(state, sums, size, largest[query] * scale, totals[query], fresh)
+        state = pointer_to(FLOAT32, queries.states[query])
+        _fold(state, results.data + query * results.stride, size, fresh)
 
 
 @inline
@@ -209,34 +206,37 @@ def _score(job: Attending, queries: _Queries, span: _Span, scores: Rows) -> None
 
 
 @inline
-def _mask(job: Attending, scores: Pointer, start: int, end: int, length: int) -> float:
-    """Caps the scores, hides all but those from `start` to `end`, and gives the largest."""
+def _mask(job: Attending, scores: Pointer, start: int, end: int, length: int) -> None:
+    """Caps the scores, and hides all but those from `start` to `end`."""
     for at in range(0, length if job.softcap else 0, LANES):
-        store(scores + at, soft_cap(load(scores + at) * job.scale, job.softcap))
+        store(scores + at, soft_cap(load(scores + at), job.softcap))
     for at in range(0, min(start, length), LANES):
         store(scores + at, where(lane_numbers() < start - at, -np.inf, load(scores + at)))
     end = max(min(end, length), 0)
     for at in range(end - end % LANES, length, LANES):
         store(scores + at, where(lane_numbers() < end - at, load(scores + at), -np.inf))
-    largest = floats(_NO_SCORE)
-    for at in range(0, length, LANES):
-        largest = at_least(largest, load(scores + at))
-    return lane_max(largest)
 
 
 @inline
-def _weigh(
-    job: Attending, scores: Pointer, length: int, largest: float, scale: float, weights: Pointer
-) -> float:
-    """Writes the softmax's numerators, padded to the tile's depth, and gives their sum."""
+def _weigh(scores: Pointer, length: int, weights: Pointer, extra: Pointer) -> None:
+    """Writes the softmax's numerators, and their total and level."""
+    level = floats(0)
+    total = _exponentiate(scores, length, level, weights)
+    if any_lane(total > _MOST_TOTAL) or not any_lane(total > _LEAST_TOTAL):
+        level = at_least(floats(largest_of(scores, length)), _NO_SCORE)
+        total = _exponentiate(scores, length, level, weights)
+    store(extra + _TOTAL, total)
+    store(extra + _LEVEL, level)
+
+
+@inline
+def _exponentiate(scores: Pointer, length: int, level: Vector, weights: Pointer) -> Vector:
     total = floats(0)
     for at in range(0, length, LANES):
-        weight = exp2((load(scores + at) - largest) * scale)
+        weight = exp2(load(scores + at) - level)
         store(weights + at, weight)
         total += weight
-    for at in range(0, job.tile.depth_multiple, LANES):
-        store(weights + (length + at), floats(0))
-    return lane_sum(total)
+    return total
 
 
 @inline
@@ -258,20 +258,19 @@ def _mix(job: Attending, weights: Rows, count: int, span: _Span, then: Panel, ou
 
 
 @inline
-def _fold(
-    state: Pointer, sums: Pointer, size: int, largest: float, total: float, fresh: bool
-) -> None:
-    extra = state + size
+def _fold(state: Pointer, other: Pointer, size: int, fresh: bool) -> None:
     if fresh:
-        for at in range(0, size, LANES):
-            store(state + at, load(sums + at))
-        extra[_LARGEST], extra[_TOTAL] = largest, total
+        for at in range(0, size + STATE_EXTRA, LANES):
+            store(state + at, load(other + at))
         return
-    top = max(extra[_LARGEST], largest)
-    keep, take = exp2(floats(extra[_LARGEST] - top)), exp2(floats(largest - top))
-    for at in range(0, size, LANES):
-        store(state + at, fma(load(sums + at), take, load(state + at) * keep))
-    extra[_LARGEST], extra[_TOTAL] = top, first_lane(fma(total, take, keep * extra[_TOTAL]))
+    ours, theirs = load(state + (size + _LEVEL)), load(other + (size + _LEVEL))
+    keep = take = floats(1)
+    if any_lane(ours != theirs):
+        top = at_least(ours, theirs)
+        keep, take = exp2(ours - top), exp2(theirs - top)
+        store(state + (size + _LEVEL), top)
+    for at in range(0, size + _LEVEL, LANES):
+        store(state + at, fma(load(other + at), take, load(state + at) * keep))
 
 
 def conclude(job: Attending, task: int, _thread: Thread) -> int:
@@ -284,10 +283,8 @@ def conclude(job: Attending, task: int, _thread: Thread) -> int:
         for head in range(heads.num_kv_heads * heads.group):
             state, out = _state(job, first, head), row_of(job.out, row) + head * heads.size
             for slot in range(first + 1, end):
-                other = _state(job, slot, head)
-                extra = other + heads.stride
-                _fold(state, other, heads.stride, extra[_LARGEST], extra[_TOTAL], False)
-            factor = 1 / state[heads.stride + _TOTAL]
+                _fold(state, _state(job, slot, head), heads.stride, False)
+            factor = 1 / lane_sum(load(state + (heads.stride + _TOTAL)))
             for at in range(0, heads.size, LANES):
                 store(out + at, first_lanes(load(state + at) * factor, heads.size - at))
     return 0

@@ -110,6 +110,7 @@ class Writing(Struct):
     qkv: Buffer
     query_norm: Norm
     key_norm: Norm
+    query_scale: float
     cos: Buffer  # [rotary rows, pairs]
     sin: Buffer
     queries: Buffer
@@ -132,9 +133,10 @@ def write(job: Writing, task: int, _thread: Thread) -> int:
         _prefetch_token(job, token + 1, kv_head)
         for query in range(kv_head * heads.group, (kv_head + 1) * heads.group):
             _prepare(job, job.query_norm, qkv + query * heads.size, row, head)
-            _round(head, heads.size, row_of(job.queries, row) + query * heads.stride)
+            target = row_of(job.queries, row) + query * heads.stride
+            _round(head, heads.size, job.query_scale, target)
         _prepare(job, job.key_norm, qkv + key, row, head)
-        _round(head, heads.size, rounded)
+        _round(head, heads.size, 1.0, rounded)
         _put_key(job.cache, entry[BLOCK], kv_head, offset, rounded)
         _put_value(job.cache, entry[BLOCK], kv_head, offset, qkv + value)
     return 0
@@ -200,6 +202,6 @@ def _prepare(job: Writing, norm: Norm, source: Pointer, row: int, head: Pointer)
 
 
 @inline
-def _round(source: Pointer, size: int, target: Pointer) -> None:
+def _round(source: Pointer, size: int, scale: float, target: Pointer) -> None:
     for at in range(0, size, LANES):
-        store(target + at, load(source + at))
+        store(target + at, load(source + at) * scale)

@@ -11,19 +11,22 @@ from torch import Tensor
 
 from gaudi_serve.kernels.cpu.native.compiler import inline
 from gaudi_serve.kernels.cpu.native.pointers import Pointer, holds
-from gaudi_serve.kernels.cpu.native.target import HAS_BFLOAT16
+from gaudi_serve.kernels.cpu.native.target import HAS_AVX512, HAS_BFLOAT16
 from gaudi_serve.kernels.cpu.native.vectors import (
     Vector,
     at_least,
     at_most,
     bits_of,
     floats,
+    floor,
     fma,
+    fraction_natively,
     from_bits,
     lane_numbers,
     load_floats,
     load_halves,
     round_natively,
+    scale_natively,
     store_bytes,
     store_halves,
     store_vector,
@@ -112,21 +115,34 @@ def magnitude(x: Vector) -> Vector:
 
 
 @inline
-def exp2(x: Vector) -> Vector:
-    """2**x for x up to 127, to two parts in 10**7. It is 0 from -127 down, and keeps a NaN."""
-    x = at_least(x, -127.0)
-    shifted = x + (1.5 * 2**23 + 127)  # rounds, and leaves the biased exponent in the low bits
-    fraction = x - (shifted - (1.5 * 2**23 + 127))
-    power = fma(fraction, 0.001326472731307149, 0.009671512991189957)
-    power = fma(power, fraction, 0.05550733581185341)
-    power = fma(power, fraction, 0.24022242426872253)
-    power = fma(power, fraction, 0.6931470036506653)
-    return fma(power, fraction, 1.0) * from_bits(bits_of(shifted) << 23)
+def _exp2_of_fraction(x: Vector) -> Vector:
+    power = fma(x, 0.001867129816673696, 0.009017030708491802)
+    power = fma(power, x, 0.05579991266131401)
+    power = fma(power, x, 0.24016444385051727)
+    power = fma(power, x, 0.6931512951850891)
+    return fma(power, x, 1.0)
+
+
+@inline
+def _exp2_natively(x: Vector) -> Vector:
+    # Subnormal results are slow on Intel's cores.
+    return where(x < -126.0, 0.0, scale_natively(_exp2_of_fraction(fraction_natively(x)), x))
+
+
+@inline
+def _exp2_in_software(x: Vector) -> Vector:
+    x = at_most(at_least(x, -127.0), 128.0)
+    shifted = floor(x) + (1.5 * 2**23 + 127)  # leaves the biased exponent in the low bits
+    return _exp2_of_fraction(x - floor(x)) * from_bits(bits_of(shifted) << 23)
+
+
+# 2**x, to two parts in 10**7. It is 0 below -126 and infinite from 128, and keeps a NaN.
+exp2 = _exp2_natively if HAS_AVX512 else _exp2_in_software
 
 
 @inline
 def sigmoid(x: Vector) -> Vector:
-    return floats(1.0) / (exp2(at_most(x * -LOG2_E, 126.0)) + 1.0)
+    return floats(1.0) / (exp2(x * -LOG2_E) + 1.0)
 
 
 @inline

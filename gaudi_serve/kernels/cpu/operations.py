@@ -14,7 +14,7 @@ from gaudi_serve.kernels.cpu.matrices import Matrix, pack
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.target import HAS_BFLOAT16, LANES
 from gaudi_serve.kernels.cpu.native.threads import Stage
-from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FORMATS, as_array
+from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FORMATS, LOG2_E, as_array
 from gaudi_serve.kernels.cpu.panels import PANEL
 from gaudi_serve.kernels.cpu.products import Adapters, product_stage
 from gaudi_serve.kernels.cpu.recording import Activations, Recording
@@ -246,6 +246,7 @@ class _Attention:
             heads,
             qkv.buffer,
             *self._norms,
+            spec.scale * LOG2_E,
             self._cos,
             self._sin,
             queries.buffer,
@@ -263,8 +264,7 @@ class _Attention:
             self._tile,
             self._cache,
             queries.buffer,
-            float(spec.scale),
-            float(spec.softcap or 0),
+            (spec.softcap or 0) * LOG2_E,
             spec.window or self._kernels.options.max_model_len,
             recording.scratch[shape],
             out.buffer,

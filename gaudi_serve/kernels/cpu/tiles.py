@@ -47,6 +47,7 @@ from gaudi_serve.kernels.cpu.panels import PANEL, STEP, TWELVE_BITS, Panel, Rows
 _EXPANDED_WORDS = 6 * 1024
 _STEP_SIZE = STEP * PANEL
 _TILE_SIZE = TILE_ROWS * PANEL
+_LATER_LINES = 2  # in a step
 ANY_NUMBER = 1 << 30
 
 
@@ -57,6 +58,15 @@ class Ahead(NamedTuple):
     num_bytes: int
     later_address: int
     num_later_bytes: int
+
+
+class _Prefetch(NamedTuple):
+    """One tile's part of that. A pace is the bytes from one prefetch to the next."""
+
+    address: int
+    pace: int
+    later_address: int
+    later_pace: int
 
 
 @inline
@@ -145,12 +155,20 @@ def sweep(
     x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
 ) -> int:
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
+    least, num_larger = divmod(num_rows, num_tiles)  # even tiles: a thin one would idle
+    pace = _pace(ahead.num_bytes, num_tiles * num_steps * _lines_in_step(panel))
+    later_pace = _pace(ahead.num_later_bytes, num_tiles * num_steps * _LATER_LINES)
     first = 0
     for index in range(num_tiles):
-        count = (num_rows - first) // (num_tiles - index)  # even tiles: a thin one would idle
+        count = least + (index < num_larger)
         rows = Rows(x.data + first * x.stride, x.stride)
         sums = Rows(out.data + first * out.stride, out.stride)
-        part = part_of(ahead, index, num_tiles)
+        part = _Prefetch(
+            ahead.address + index * num_steps * _lines_in_step(panel) * pace,
+            pace,
+            ahead.later_address + index * num_steps * _LATER_LINES * later_pace,
+            min(later_pace, CACHE_LINE_BYTES),
+        )
         # With its count a constant, each copy of the tile is unrolled and keeps to registers.
         if count == 1:
             _tile(rows, 1, panel, num_steps, sums, accumulate, part)
@@ -174,7 +192,13 @@ def sweep(
 
 @inline
 def _tile(
-    x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
+    x: Rows,
+    num_rows: int,
+    panel: Panel,
+    num_steps: int,
+    out: Rows,
+    accumulate: int,
+    ahead: _Prefetch,
 ) -> None:
     sums, weights = stack(FLOAT32, _TILE_SIZE), stack(x.data, _STEP_SIZE)
     for row in range(TILE_ROWS):
@@ -183,14 +207,12 @@ def _tile(
             if accumulate and row < num_rows:
                 start = load_floats(out.data + (row * out.stride + side))
             store_vector(sums + (row * PANEL + side), start)
-    num_lines, num_later_lines = _lines_in_step(panel), 2 if num_rows > 4 else 0
-    pace = (ahead.num_bytes - 1) // (num_steps * num_lines) + 1
-    later_pace = min((ahead.num_later_bytes - 1) // (num_steps * 2) + 1, CACHE_LINE_BYTES)
+    num_lines, num_later_lines = _lines_in_step(panel), _LATER_LINES if num_rows > 4 else 0
     for step in range(num_steps):
         for line in range(num_lines):
-            prefetch(ahead.address + (step * num_lines + line) * pace)
+            prefetch(ahead.address + (step * num_lines + line) * ahead.pace)
         for line in range(num_later_lines):
-            prefetch(ahead.later_address + (step * num_later_lines + line) * later_pace)
+            prefetch(ahead.later_address + (step * num_later_lines + line) * ahead.later_pace)
         decode(panel, step, weights)
         inputs = Rows(x.data + step * STEP, x.stride)
         _add_products(inputs, num_rows, 0, weights, sums)
@@ -203,6 +225,11 @@ def _tile(
             if row < num_rows:
                 total = load_floats(sums + (row * PANEL + side))
                 store_vector(out.data + (row * out.stride + side), total)
+
+
+@inline
+def _pace(num_bytes: int, num_prefetches: int) -> int:
+    return (num_bytes + num_prefetches - 1) // num_prefetches
 
 
 @inline

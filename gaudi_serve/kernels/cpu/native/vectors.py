@@ -176,6 +176,11 @@ def shift_signed(builder: Builder, x: Value, places: Value) -> Value:
     return builder.ashr(x, places)
 
 
+@instruction(Floats, Floats)
+def floor(builder: Builder, x: Value) -> Value:
+    return call_named(builder, f"llvm.floor.v{LANES}f32", _FLOATS, x)
+
+
 @instruction(Floats, Mask, Floats, Floats)
 def where(builder: Builder, mask: Value, chosen: Value, other: Value) -> Value:
     return builder.select(mask, chosen, other)
@@ -233,6 +238,24 @@ def lane_sum(builder: Builder, x: Value) -> Value:
 @instruction(types.float32, Floats)
 def lane_max(builder: Builder, x: Value) -> Value:
     return _reduce(builder, x, at_least)
+
+
+def _avx512(builder: Builder, name: str, *operands: Value) -> Value:
+    unmasked, usual_rounding = (_FLOATS(None), ir.IntType(LANES)(-1)), I32(4)
+    name = f"llvm.x86.avx512.mask.{name}.ps.512"
+    return call_named(builder, name, _FLOATS, *operands, *unmasked, usual_rounding)
+
+
+@instruction(Floats, Floats)
+def fraction_natively(builder: Builder, x: Value) -> Value:
+    """AVX-512: x - floor(x), and 0 for an infinity."""
+    return _avx512(builder, "reduce", x, I32(0b1001))  # round down, quietly
+
+
+@instruction(Floats, Floats, Floats)
+def scale_natively(builder: Builder, x: Value, exponent: Value) -> Value:
+    """AVX-512: x * 2**floor(exponent)"""
+    return _avx512(builder, "scalef", x, exponent)
 
 
 @instruction(Floats, Words, Words, Floats)
