@@ -54,8 +54,11 @@ def confine_ray() -> None:
         RAY_DISABLE_WORKER_LOG_PREFIX="1",
         RAY_DEDUP_LOGS="0",
         RAY_worker_niceness="0",  # by default any other process could starve the model
-        RAY_SERVE_METRICS_EXPORT_INTERVAL_MS="60000",  # Ray's own, which nothing collects here
         RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS="1",
+        # Nothing collects Ray's own figures here.
+        RAY_SERVE_METRICS_EXPORT_INTERVAL_MS="600000",
+        REPORTER_UPDATE_INTERVAL_MS="600000",
+        RAY_LOG_MONITOR_MANY_FILES_THRESHOLD="0",  # look for new log files less often
         PYTHONWARNINGS=",".join(filter(None, [_SERVE_WARNING, os.environ.get("PYTHONWARNINGS")])),
     )
 

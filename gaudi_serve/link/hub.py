@@ -1,6 +1,5 @@
 """The scheduler's end of every link."""
 
-import asyncio
 import secrets
 import tempfile
 import time
@@ -20,11 +19,8 @@ from gaudi_serve.link.protocol import (
     Peer,
     ToScheduler,
     Welcome,
-    has_waiting,
-    open_socket,
-    receive_waiting,
-    try_to_send,
 )
+from gaudi_serve.link.sockets import Mailbox, has_waiting, open_socket
 
 _MAX_BATCH = 1024
 _FAILED_HANDSHAKES = (
@@ -62,6 +58,7 @@ class Hub:
         self._socket.router_mandatory = True
         self._refusals = self._socket.get_monitor_socket(_FAILED_HANDSHAKES)
         self.address = self._listen(node, host)
+        self._mailbox = Mailbox(self._socket)
 
     @property
     def peers(self) -> list[Peer]:
@@ -69,8 +66,7 @@ class Hub:
 
     async def poll(self) -> None:
         """Hand what has happened to the handler. Waits for at most a probe period."""
-        await asyncio.sleep(0)  # a flood of messages must not starve the event loop
-        for route, *frames in await receive_waiting(self._socket, _MAX_BATCH):
+        for route, *frames in await self._mailbox.receive(_MAX_BATCH):
             if frames != [PROBE] and route not in self._dismissed:
                 self._take(route, frames)
         if time.monotonic() - self._probed_at >= PROBE_PERIOD_S:
@@ -89,7 +85,7 @@ class Hub:
     def close(self) -> None:
         self._socket.disable_monitor()
         self._refusals.close()
-        self._socket.close()
+        self._mailbox.close()
         self._folder.cleanup()
 
     def _listen(self, node: str, host: str) -> Address:
@@ -153,4 +149,4 @@ class Hub:
         self._handler.left(peer)
 
     def _write(self, route: bytes, frame: bytes) -> bool:
-        return try_to_send(self._socket, route, frame)
+        return self._mailbox.try_to_send(route, frame)

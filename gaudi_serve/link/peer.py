@@ -20,10 +20,8 @@ from gaudi_serve.link.protocol import (
     Peer,
     ToScheduler,
     Welcome,
-    open_socket,
-    receive_waiting,
-    try_to_send,
 )
+from gaudi_serve.link.sockets import Mailbox, open_socket
 
 logger = logging.getLogger(__name__)
 
@@ -43,27 +41,27 @@ class Link:
         self._heard_at = time.monotonic()
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(FromScheduler)
-        self._socket = open_socket(zmq.DEALER, timeout_s)
-        self._socket.reconnect_ivl = -1  # a silent reconnection would hide lost messages
+        socket = open_socket(zmq.DEALER, timeout_s)
+        socket.reconnect_ivl = -1  # a silent reconnection would hide lost messages
         if address.node == peer.node:
-            self._socket.connect(address.file_endpoint)
+            socket.connect(address.file_endpoint)
         else:
-            self._socket.ipv6 = "[" in address.tcp_endpoint
-            self._socket.curve_serverkey = address.server_key
-            self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
-            self._socket.connect(address.tcp_endpoint)
+            socket.ipv6 = "[" in address.tcp_endpoint
+            socket.curve_serverkey = address.server_key
+            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            socket.connect(address.tcp_endpoint)
+        self._mailbox = Mailbox(socket)
         self.send(Hello(VERSION, address.token, peer))
 
     def send(self, message: Hello | ToScheduler) -> None:
         """Never blocks or fails: a loss shows in `receive`."""
-        try_to_send(self._socket, self._encoder.encode(message))
+        self._mailbox.try_to_send(self._encoder.encode(message))
 
     async def receive(self, limit: int = _MAX_BATCH) -> list[FromScheduler]:
         """The messages that are waiting, or none after a short wait."""
-        await asyncio.sleep(0)  # a flood of messages must not starve the event loop
-        if frames := await receive_waiting(self._socket, limit):
+        if frames := await self._mailbox.receive(limit):
             self._heard_at = time.monotonic()
-        elif not try_to_send(self._socket, PROBE):
+        elif not self._mailbox.try_to_send(PROBE):
             raise LinkLostError("the connection was closed")
         elif time.monotonic() - self._heard_at > self._timeout_s:
             raise LinkLostError(f"the scheduler has been silent for {self._timeout_s:g} s")
@@ -80,7 +78,7 @@ class Link:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._socket.close()
+        self._mailbox.close()
 
 
 async def dial(locate: Locate, peer: Peer, timeout_s: float) -> Link:

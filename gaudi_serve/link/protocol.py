@@ -1,9 +1,7 @@
 """What the two ends of a link say to each other, besides the engine's own messages."""
 
-from typing import Any, Literal
+from typing import Literal
 
-import zmq
-import zmq.asyncio
 from msgspec import Struct
 
 from gaudi_serve.messages import (
@@ -21,8 +19,6 @@ VERSION = 1  # of this module and of `messages`
 # An empty message. Sending one is how either end learns that the connection has gone.
 PROBE = b""
 PROBE_PERIOD_S = 0.25
-
-_MAX_MESSAGE_BYTES = 256 << 20
 
 
 class Address(Struct, frozen=True):
@@ -103,36 +99,3 @@ class Answer(Struct, frozen=True, tag=True):
 
 
 FromScheduler = Welcome | Dismissed | Events | Readiness | Answer | StepPlan
-
-
-def open_socket(kind: int, timeout_s: float) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.linger = 0
-    socket.maxmsgsize = _MAX_MESSAGE_BYTES
-    socket.rcvtimeo = round(PROBE_PERIOD_S * 1000)
-    # The scheduler bounds what is in flight, so a send that fails means a lost connection.
-    socket.hwm = 0
-    # ZeroMQ's own thread answers these, so a busy peer passes and a frozen or cut-off one fails.
-    socket.heartbeat_ivl = 1000
-    socket.heartbeat_timeout = round(timeout_s * 1000)
-    return socket
-
-
-def has_waiting(socket: zmq.asyncio.Socket) -> bool:
-    return bool(int(socket.events) & zmq.POLLIN)
-
-
-def try_to_send(socket: zmq.asyncio.Socket, *frames: bytes) -> bool:
-    sent: Any = socket.send_multipart(frames, zmq.DONTWAIT)  # a future that is already done
-    return not sent.exception()
-
-
-async def receive_waiting(socket: zmq.asyncio.Socket, limit: int) -> list[list[bytes]]:
-    """The messages that are waiting, or the next to come. Empty after a probe period of silence."""
-    try:
-        messages = [await socket.recv_multipart()]
-    except zmq.Again:
-        return []
-    while len(messages) < limit and has_waiting(socket):
-        messages.append(await socket.recv_multipart())
-    return messages

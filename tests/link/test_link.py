@@ -1,5 +1,6 @@
 import asyncio
 import stat
+import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from random import Random
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from gaudi_serve.link.hub import Hub
 from gaudi_serve.link.peer import Link, LinkLostError, dial
-from gaudi_serve.link.protocol import VERSION, Answer, Hello, Peer, open_socket
+from gaudi_serve.link.protocol import VERSION, Answer, Hello, Peer
+from gaudi_serve.link.sockets import open_socket
 from gaudi_serve.messages import Abort
 
 pytestmark = pytest.mark.anyio
@@ -100,6 +102,22 @@ async def test_messages_arrive_in_order_and_then_the_end(peer):
         await recorder.sees(f"{peer.id} joined", *messages, f"{peer.id} left")
 
 
+async def test_sending_does_not_hide_a_message_from_the_task_that_waits(monkeypatch):
+    async with running_hub() as (hub, _):
+        with await join(hub.address, NEAR) as link:
+            monkeypatch.setattr("gaudi_serve.link.sockets.PROBE_PERIOD_S", 600)
+            monkeypatch.setattr(hub, "_probe", lambda: None)
+            hub.send(NEAR.id, Answer(b"clears the way"))
+            while not await link.receive():
+                pass
+            receiving = asyncio.create_task(link.receive())
+            await asyncio.sleep(0.01)
+            hub.send(NEAR.id, Answer(b"yes"))
+            time.sleep(0.1)
+            link.send(Abort("any"))
+            assert await asyncio.wait_for(receiving, 10) == [Answer(b"yes")]
+
+
 @pytest.mark.parametrize("peer", [NEAR, FAR], ids=["socket file", "TCP"])
 async def test_a_peer_learns_that_the_hub_has_gone(peer):
     async with running_hub() as (hub, _):
@@ -144,7 +162,7 @@ async def test_garbage_is_dropped_and_counted():
         ]
         with raw_socket(hub.address) as raw:
             for frames in garbage:
-                await raw.send_multipart(frames)
+                raw.send_multipart(frames)
             await recorder.sees(*["dropped"] * len(garbage))
         with await join(hub.address, NEAR):
             assert recorder.log[-1] == "near joined"
