@@ -47,7 +47,9 @@ def main():
     parser.add_argument("--only", choices=["direct", "proxy"])
     options = parser.parse_args()
     for route in [options.only] if options.only else ["direct", "proxy"]:
-        with run_null_server(MODEL, route == "proxy", max_num_seqs=options.streams) as server:
+        with run_null_server(
+            MODEL, route == "proxy", max_num_seqs=options.streams, max_token_hold_s=0
+        ) as server:
             print(f"{route}: {measure(server, options.streams, options.tokens)}", flush=True)
 
 

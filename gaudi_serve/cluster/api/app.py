@@ -21,8 +21,9 @@ from gaudi_serve.cluster.api import openapi, tokens
 from gaudi_serve.cluster.api.body import parse_object, read_body
 from gaudi_serve.cluster.api.endpoints import ENDPOINTS, make_reply
 from gaudi_serve.cluster.api.errors import ApiError
-from gaudi_serve.cluster.api.exchange import HUNG_UP, Exchange, Pacer, log
+from gaudi_serve.cluster.api.exchange import HUNG_UP, Exchange, log
 from gaudi_serve.cluster.api.keys import Keys
+from gaudi_serve.cluster.api.pacer import Pacer
 from gaudi_serve.cluster.api.reply import Json, Service
 from gaudi_serve.cluster.page import add_page
 from gaudi_serve.config import ServerSettings
@@ -48,7 +49,7 @@ def build_api(
 ) -> FastAPI:
     """A route that is added to the result needs no API key."""
     service = Service(Frontend(checkpoint, settings), settings.model_name)
-    routes = _Routes(engine, service, Keys(api_keys), settings.max_body_bytes)
+    routes = _Routes(engine, service, Keys(api_keys), settings)
     app = FastAPIOffline(title="gaudi-serve", version=version("gaudi-serve"), redoc_url=None)
     bodies: dict[str, type[BaseModel]] = {}
 
@@ -82,12 +83,14 @@ def build_api(
 
 
 class _Routes:
-    def __init__(self, engine: Engine, service: Service, keys: Keys, max_body_bytes: int) -> None:
+    def __init__(
+        self, engine: Engine, service: Service, keys: Keys, settings: ServerSettings
+    ) -> None:
         self._engine = engine
         self._service = service
         self._keys = keys
-        self._max_body_bytes = max_body_bytes
-        self._pacer = Pacer()
+        self._max_body_bytes = settings.max_body_bytes
+        self._pacer = Pacer(settings)
         self._text_threads = ThreadPoolExecutor(4, "text")
         self._grammar_threads = ThreadPoolExecutor(32, "grammar")  # which mostly wait for a trial
         self._started = int(time.time())

@@ -9,39 +9,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gaudi_serve.cluster.api.errors import ApiError
+from gaudi_serve.cluster.api.pacer import Pacer, resolve
 from gaudi_serve.cluster.api.reply import Reply
 from gaudi_serve.frontend.engine import Engine
 
-MAX_CHUNKS_PER_S = 8000  # of one ingress
 READ_TIMEOUT_S = 60.0
 _NUM_UNPACED_WRITES = 2  # the first may hold no text yet
 _MAX_INLINE_SCORES = 2000
 HUNG_UP = 499  # as nginx logs it
 
 log = logging.getLogger("gaudi_serve.requests")
-
-
-class Pacer:
-    """Wakes streams in rounds, and leaves a gap after each round in proportion to its size.
-
-    A write costs far more than a token. So a few streams send each token at once, and hundreds
-    send several in a chunk.
-    """
-
-    def __init__(self) -> None:
-        self._due: list[asyncio.Future[None]] = []
-        self._next_round = 0.0
-
-    def wake(self, waiter: asyncio.Future[None]) -> None:
-        if not self._due:
-            waiter.get_loop().call_later(max(0, self._next_round - time.monotonic()), self._round)
-        self._due.append(waiter)
-
-    def _round(self) -> None:
-        due, self._due = self._due, []
-        self._next_round = time.monotonic() + len(due) / MAX_CHUNKS_PER_S
-        for waiter in due:
-            _resolve(waiter)
 
 
 class Exchange(Response):
@@ -122,7 +99,7 @@ class Exchange(Response):
         if self._num_writes >= _NUM_UNPACED_WRITES and not self._job.has_ended:
             self._pacer.wake(self._waiter)
         else:
-            _resolve(self._waiter)
+            resolve(self._waiter)
 
     async def _send_json(
         self, send: Send, status: int, body: bytes, headers: dict[str, str]
@@ -153,11 +130,6 @@ class Exchange(Response):
             *(reply.id, status, *self._job.usage(), seconds),
             extra={"request_id": reply.id},
         )
-
-
-def _resolve(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 async def _wait_for_hang_up(receive: Receive) -> None:
