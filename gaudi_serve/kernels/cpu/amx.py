@@ -39,7 +39,6 @@ from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, as_array
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
 from gaudi_serve.kernels.cpu.tiles import (
     ANY_NUMBER,
-    Ahead,
     Tile,
     compile_expand,
     compile_sweep,
@@ -82,9 +81,8 @@ def amx_works() -> bool:
     return False
 
 
-def sweep(
-    x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
-) -> int:
+def sweep(arguments: Pointer) -> int:
+    x, num_rows, panel, num_steps, out, accumulate, ahead = arguments[0]
     depth, configured, fetched = num_steps * STEP, 0, 0
     num_passes = (num_rows + 2 * _ROWS - 1) // (2 * _ROWS) * (depth // _DEPTH)
     num_lines = ahead.num_bytes // (CACHE_LINE_BYTES * num_passes) + 1

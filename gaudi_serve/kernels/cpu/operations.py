@@ -103,7 +103,8 @@ class CpuKernels:
     def add(self, residual: Activations, update: Activations, scale: float = 1.0) -> Activations:
         recording = residual.recording
         total = recording.settle(residual, FLOAT32)
-        total.update, total.update_scale = recording.settle(update), float(scale)
+        if scale != 1 or not recording.add_in_product(update, total):
+            total.update, total.update_scale = recording.settle(update), float(scale)
         return total
 
     def all_reduce(self, x: Activations) -> Activations:

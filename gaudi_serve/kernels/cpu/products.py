@@ -59,6 +59,7 @@ class Product(Struct):
     adapters: Adapters
     activation: int
     gated: bool
+    adds: bool = False  # to what `out` holds
     lookahead: Lookahead = NOTHING_AHEAD
 
 
@@ -139,17 +140,33 @@ def _add_adapters(adapters: Adapters, panel: int, first: int, count: int, sums: 
 def _finish(
     job: Product, sums: Pointer, scales: Pointer, rest: Rows, count: int, out: Rows
 ) -> None:
+    # With its activation a constant, each copy of the loop has no branch.
+    if job.activation == _SILU:
+        _finish_with(_SILU, job, sums, scales, rest, count, out)
+    elif job.activation == _GELU_TANH:
+        _finish_with(_GELU_TANH, job, sums, scales, rest, count, out)
+    else:
+        _finish_with(0, job, sums, scales, rest, count, out)
+
+
+@inline
+def _finish_with(
+    activation: int, job: Product, sums: Pointer, scales: Pointer, rest: Rows, count: int, out: Rows
+) -> None:
     left_scale, right_scale = load(scales), load(scales + LANES)
     for row in range(count):
         products, others = sums + row * PANEL, rest.data + row * rest.stride
-        left = _activate(job.activation, fma(load(products), left_scale, load(others)))
+        left = _activate(activation, fma(load(products), left_scale, load(others)))
         right = fma(load(products + LANES), right_scale, load(others + LANES))
         target = out.data + row * out.stride
         if job.gated:
             store(target, left * right)
+        elif job.adds:
+            store(target, load(target) + left)
+            store(target + LANES, load(target + LANES) + _activate(activation, right))
         else:
             store(target, left)
-            store(target + LANES, _activate(job.activation, right))
+            store(target + LANES, _activate(activation, right))
 
 
 @inline

@@ -69,6 +69,15 @@ class Recording:
         tensor, rows = torch.from_numpy(buffer.data), self.rows
         self._parts.append(lambda: _all_reduce(tensor, rows))
 
+    def add_in_product(self, update: Activations, total: Activations) -> bool:
+        """If the last stage is the product that makes `update`, it adds to `total` instead."""
+        stage = self._parts[-1]
+        job = stage.job if isinstance(stage, Stage) else None
+        if not isinstance(job, Product) or job.out is not update.buffer or job.gated:
+            return False
+        self._parts[-1] = replace(stage, job=replace(job, out=total.buffer, adds=True))
+        return True
+
     def normalize(self, x: Activations, norm: Norm, out: Buffer) -> None:
         update = x.update.buffer if x.update else Buffer.absent(FLOAT32)
         job = AddAndNorm(self.rows, x.buffer, update, x.update_scale, norm, out)

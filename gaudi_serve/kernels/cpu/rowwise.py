@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, row_of
+from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import Pointer, prefetch, prefetch_to_write, present
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, present
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Thread
@@ -77,12 +77,11 @@ class AddAndNorm(Struct):
 def add_and_norm(job: AddAndNorm, task: int, _thread: Thread) -> int:
     for row in bundle(job.rows, task):
         x, update = row_of(job.x, row), row_of(job.update, row)
+        prefetch_all(x + job.x.stride, job.x.width)
         for at in range(0, job.update.width, LANES):
-            prefetch(update + (job.update.stride + at))
-            prefetch_to_write(x + (job.x.stride + at))
             store(x + at, fma(load(update + at), job.scale, load(x + at)))
         if present(job.out.data):
-            claim_all(row_of(job.out, row), job.out.width)
+            claim_all(row_of(job.out, row + 1), job.out.width)
             normalize(job.norm, x, job.x.width, row_of(job.out, row))
     return 0
 

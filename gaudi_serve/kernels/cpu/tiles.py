@@ -20,6 +20,7 @@ from numba import types
 from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
 from gaudi_serve.kernels.cpu.native.pointers import (
     Pointer,
+    by_reference,
     call,
     holds,
     item_bytes,
@@ -107,7 +108,8 @@ def vector_tile(operand: type, stored: type) -> Tile:
 def compile_sweep(function: Callable[..., int], operand: type, stored: type) -> int:
     x, panel, out = _pair(Rows, operand), _pair(Panel, stored), _pair(Rows, FLOAT32)
     count, ahead = types.int64, types.NamedUniTuple(types.int64, 4, Ahead)
-    return compiled(function, x, count, panel, count, out, count, ahead).address
+    arguments = types.Tuple((x, count, panel, count, out, count, ahead))
+    return compiled(function, types.CPointer(arguments)).address
 
 
 def compile_expand(operand: type, stored: type) -> int:
@@ -132,7 +134,7 @@ def multiply(
 ) -> None:
     """out[:num_rows, :PANEL] = x[:num_rows, :num_steps * STEP] @ panel, added if `accumulate`."""
     if num_rows <= tile.max_direct_rows:
-        call(tile.direct, (x, num_rows, panel, num_steps, out, accumulate, ahead))
+        _sweep_at(tile.direct, (x, num_rows, panel, num_steps, out, accumulate, ahead))
         return
     expanded = Panel(stack(np.int32, _EXPANDED_WORDS), item_bytes(x.data) * PANEL)
     most = _EXPANDED_WORDS // expanded.step_words
@@ -142,7 +144,13 @@ def multiply(
         piece = Panel(pointer_to(np.int32, panel.data) + done * panel.step_words, panel.step_words)
         call(tile.expand, (piece, count, expanded.data))
         rows, part = Rows(x.data + done * STEP, x.stride), part_of(ahead, index, num_pieces)
-        call(tile.plain, (rows, num_rows, expanded, count, out, accumulate + done, part))
+        _sweep_at(tile.plain, (rows, num_rows, expanded, count, out, accumulate + done, part))
+
+
+@inline
+def _sweep_at(function: int, arguments: tuple) -> None:
+    # Numba's C wrapper would copy so many arguments in a way that waits for all earlier stores.
+    call(function, (by_reference(arguments),))
 
 
 def _expand(panel: Panel, num_steps: int, target: Pointer) -> int:
@@ -151,9 +159,8 @@ def _expand(panel: Panel, num_steps: int, target: Pointer) -> int:
     return 0
 
 
-def sweep(
-    x: Rows, num_rows: int, panel: Panel, num_steps: int, out: Rows, accumulate: int, ahead: Ahead
-) -> int:
+def sweep(arguments: Pointer) -> int:
+    x, num_rows, panel, num_steps, out, accumulate, ahead = arguments[0]
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
     least, num_larger = divmod(num_rows, num_tiles)  # even tiles: a thin one would idle
     pace = _pace(ahead.num_bytes, num_tiles * num_steps * _lines_in_step(panel))

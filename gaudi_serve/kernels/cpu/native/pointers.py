@@ -139,6 +139,12 @@ def stack(_context: Any, kind: Any, size: Any) -> Any:
     return types.CPointer(_element(kind))(kind, size), emit
 
 
+@instruction(types.int64, None)
+def by_reference(builder: Builder, value: Value) -> Value:
+    """The address of a copy on the stack."""
+    return builder.ptrtoint(cgutils.alloca_once_value(builder, value), I64)
+
+
 @intrinsic
 def call(_context: Any, _function: Any, arguments: Any) -> Any:
     """Calls the compiled function at an address with a tuple of arguments."""
