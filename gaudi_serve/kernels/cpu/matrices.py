@@ -97,17 +97,18 @@ def pack(
     words = memory.zeros((int(sizes.sum()),), np.int32)
     starts = words.ctypes.data + 4 * np.concatenate([[0], sizes.cumsum()])
     Program([Stage(kernel, replace(job, starts=starts), tasks_each=len(columns))]).run()
+    biases = np.zeros(columns.shape, np.float32) if bias is None else _by_column(bias, columns)
     return Matrix(
         best_tile(operand, stored, group_size),
         words,
-        starts,
+        memory.constant(starts),
         len(columns),
         num_groups,
         group_size,
         num_steps,
         step_words,
-        column_scales,
-        np.zeros(columns.shape, np.float32) if bias is None else _by_column(bias, columns),
+        memory.constant(column_scales),
+        memory.constant(biases),
     )
 
 

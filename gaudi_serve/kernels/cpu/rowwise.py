@@ -57,9 +57,7 @@ class Norm(Struct):
 def _whole_vectors(values: Tensor | None) -> np.ndarray:
     if values is None:
         return np.empty(0, np.float32)
-    padded = memory.zeros((memory.round_up(len(values), LANES),), np.float32)
-    padded[: len(values)] = as_array(values.float())
-    return padded
+    return memory.constant(np.pad(as_array(values.float()), (0, -len(values) % LANES)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,3 +52,11 @@ class _Arena:
 
 
 zeros = _Arena().zeros
+
+
+def constant(values: np.ndarray) -> np.ndarray:
+    """An aligned copy that cannot be written to."""
+    copy = zeros(values.shape, values.dtype)
+    copy[...] = values
+    copy.flags.writeable = False
+    return copy

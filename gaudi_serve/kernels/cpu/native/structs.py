@@ -13,6 +13,9 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import models, register_model
 
 from gaudi_serve.kernels.cpu.native.pointers import I64, Builder, Value
+from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES
+
+_SMALL_BYTES = 4096
 
 Kind: TypeAlias = Any  # stands for a Numba type, and is far cheaper to build and to hash
 
@@ -42,6 +45,26 @@ class Struct:
     def address(self) -> int:
         """Valid for as long as this object lives."""
         return self._layout[1].ctypes.data
+
+    @cached_property
+    def cache_lines(self) -> frozenset[int]:
+        """The addresses at which a kernel looks first: structs, and small constant arrays."""
+        _, words, held = self._layout
+        lines = set(_lines_of(words))
+        for name, kept in zip(self.__dataclass_fields__, held, strict=True):
+            value = getattr(self, name)
+            if isinstance(value, Struct):
+                lines |= value.cache_lines
+            elif isinstance(value, list):
+                lines.update(_lines_of(kept[:1]), value[0].cache_lines)
+            elif kept is not None and not kept.flags.writeable and kept.nbytes <= _SMALL_BYTES:
+                lines.update(_lines_of(kept))
+        return frozenset(lines)
+
+
+def _lines_of(array: np.ndarray) -> range:
+    start = array.ctypes.data
+    return range(start - start % CACHE_LINE_BYTES, start + array.nbytes, CACHE_LINE_BYTES)
 
 
 def _describe(value: Any) -> tuple[Kind, int, Any]:

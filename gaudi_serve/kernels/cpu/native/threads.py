@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ _PATIENCE_NS = 1_000
 _SPIN_NS = 60_000
 _CLOCK = time.CLOCK_MONOTONIC
 _LINE = 16  # int64s between two counters, so that they share no cache line
-_KERNEL, _JOB, _COUNT, _TASKS_EACH, _COLUMNS = range(5)  # of a program's table
+_KERNEL, _JOB, _COUNT, _TASKS_EACH, _LINES, _COLUMNS = range(6)  # of a program's table
 _FIRST, _END, _DONE, _STAGE, _SLEEPERS = range(5)  # of the board, which is one cache line
 _DISMISSED = -1
 _ONE = np.ones(1, np.int64)
@@ -68,9 +69,14 @@ class Program:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = list(stages)  # keeps alive what the table points to
         self._table = np.zeros((len(stages) + 1, _COLUMNS), np.int64)  # zeros end it
-        for row, stage in zip(self._table, stages, strict=False):
+        # For each stage, what to prefetch for the one after it. A zero ends that list too.
+        following = [sorted(b.job.cache_lines - a.job.cache_lines) for a, b in pairwise(stages)]
+        self._lines = np.array([line for lines in (*following, []) for line in (*lines, 0)])
+        starts = accumulate((len(lines) + 1 for lines in following), initial=0)
+        for row, stage, start in zip(self._table, stages, starts, strict=False):
             kernel = compiled(stage.kernel, numba_type(stage.job.kind), types.int64, _THREAD)
-            row[:] = kernel.address, stage.job.address, stage.count.ctypes.data, stage.tasks_each
+            row[:_TASKS_EACH] = kernel.address, stage.job.address, stage.count.ctypes.data
+            row[_TASKS_EACH], row[_LINES] = stage.tasks_each, self._lines[start:].ctypes.data
         self._address = self._table.ctypes.data
 
     def run(self) -> None:
@@ -180,11 +186,22 @@ def _work(team: _Team, thread: Thread, owner: int, first: int, end: int) -> None
         if _replace(cursor, seen, task + 1):
             if num_done == 0:  # from here on the stage cannot end without this thread
                 stage = pointer_to(np.int64, _read(team.board + _STAGE))
-                prefetch(stage[_COLUMNS + _JOB])
+                _prefetch_next(stage)
             call(stage[_KERNEL], (stage[_JOB], task - first, thread))
             num_done += 1
     if num_done and _add(team.board + _DONE, num_done) + num_done == end:
         _open(team, thread, stage + _COLUMNS)
+
+
+@inline
+def _prefetch_next(stage: Pointer) -> None:
+    """The weights have flushed the caches since its last turn, so each pointer would miss."""
+    lines = pointer_to(np.int64, stage[_LINES])
+    while lines[0]:
+        prefetch(lines[0])
+        lines = lines + 1
+    prefetch(lines + 8)
+    prefetch(stage + 2 * _COLUMNS)
 
 
 @inline
@@ -195,6 +212,7 @@ def _open(team: _Team, thread: Thread, stage: Pointer) -> None:
         if num_tasks > 1:
             break
         if num_tasks:  # not worth a word to the others
+            _prefetch_next(stage)
             call(stage[_KERNEL], (stage[_JOB], num_tasks - 1, thread))
         stage = stage + _COLUMNS
     if not stage[_KERNEL]:  # an empty stage, under a number of its own, marks the end
