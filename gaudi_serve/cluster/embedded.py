@@ -26,6 +26,12 @@ _SYSTEM_CONFIG: dict[str, Any] = {
     "task_events_report_interval_ms": 0,
     "raylet_report_resources_period_milliseconds": 1000,
     "gcs_pull_resource_loads_period_milliseconds": 10_000,
+    "report_worker_backlog_interval_ms": 10_000,
+    "raylet_check_gc_period_milliseconds": 10_000,
+    "local_fs_monitor_interval_ms": 10_000,
+    "object_manager_timer_freq_ms": 1000,
+    "kill_idle_workers_interval_ms": 2000,
+    "memory_monitor_refresh_ms": 1000,
 }
 # Serve's controller takes a twentieth of a core at its usual pace, which only a CPU's model misses.
 _SLOW_CONTROLLER = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5"}
