@@ -31,6 +31,7 @@ from gaudi_serve.kernels.cpu.rowwise import Norm, normalize
 MAX_HEAD_SIZE = 512
 _HEAD_ROOM = MAX_HEAD_SIZE + LANES
 _PAGE_BYTES = 4096
+_TOKENS_AHEAD = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +131,7 @@ def write(job: Writing, task: int, _thread: Thread) -> int:
         qkv, offset = row_of(job.qkv, row), inputs.positions[row] % inputs.block_size
         if token == entry[FIRST_TOKEN] or offset % LANES == 0:
             _claim_keys(job.cache, entry[BLOCK], kv_head, offset)
-        _prefetch_token(job, token + 1, kv_head)
+        _prefetch_token(job, token + _TOKENS_AHEAD, kv_head)
         for query in range(kv_head * heads.group, (kv_head + 1) * heads.group):
             _prepare(job, job.query_norm, qkv + query * heads.size, row, head)
             target = row_of(job.queries, row) + query * heads.stride

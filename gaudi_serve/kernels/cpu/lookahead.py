@@ -2,7 +2,8 @@
 
 First, the panel that its thread will take next. Second, cached keys and values: a batch of decodes
 multiplies with memory half idle, and then attends with the arithmetic idle. So the products between
-two attentions bring in the blocks of the second, a piece in each task.
+two attentions bring in the blocks of the second, a piece in each task, but no more
+than memory has time for.
 """
 
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.threads import Thread, share_start
 from gaudi_serve.kernels.cpu.tiles import Ahead, soon
 
-_MIN_ROWS = 20  # with fewer, a product keeps memory busy by itself
+_BUSY_ROWS = 16  # with so few, a product keeps memory busy by itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +33,28 @@ class Lookahead(Struct):
     num_blocks: Pointer
     num_earlier_panels: int  # in the products since the last attention
     num_panels: int  # in all products from there to the next
+    panel_bytes: int  # their mean
 
     def before_product(self, matrix: Matrix) -> "Lookahead":
         return replace(self, next_starts=matrix.starts, num_next_panels=matrix.num_panels)
 
     def before_attention(
-        self, cache: Cache, inputs: Inputs, earlier: int, total: int
+        self, cache: Cache, inputs: Inputs, earlier: list[Matrix], matrices: list[Matrix]
     ) -> "Lookahead":
+        num_panels = sum(matrix.num_panels for matrix in matrices)
         return replace(
             self,
             cache_address=cache.data.ctypes.data,
             block_bytes=cache.data[0].nbytes,
             blocks=inputs.reads,
             num_blocks=inputs.num_reads,
-            num_earlier_panels=earlier,
-            num_panels=total,
+            num_earlier_panels=sum(matrix.num_panels for matrix in earlier),
+            num_panels=num_panels,
+            panel_bytes=sum(matrix.words.nbytes for matrix in matrices) // num_panels,
         )
 
 
-NOTHING_AHEAD = Lookahead(np.empty(0, np.int64), 0, 0, 0, np.empty(0, np.int32), counter(), 0, 0)
+NOTHING_AHEAD = Lookahead(np.empty(0, np.int64), 0, 0, 0, np.empty(0, np.int32), counter(), 0, 0, 0)
 
 
 @inline
@@ -72,7 +76,8 @@ def look_ahead(
         ahead = extent(plan.next_starts, first % plan.num_next_panels)
     else:
         ahead = soon(matrices[0].starts[0], 0)
-    if runs.table[NUM_ROWS] < _MIN_ROWS:
+    spare_bytes = plan.panel_bytes * (runs.table[NUM_ROWS] - _BUSY_ROWS) // _BUSY_ROWS
+    if spare_bytes <= 0:
         return ahead
     first_block = share_start(plan.num_blocks[0], thread.index, thread)
     num_blocks = share_start(plan.num_blocks[0], thread.index + 1, thread) - first_block
@@ -80,7 +85,8 @@ def look_ahead(
         return ahead
     turn = task - share_start(num_tasks, thread.index, thread)
     turn += plan.num_earlier_panels * num_runs // thread.num_threads
-    num_pieces = max(plan.num_panels * num_runs // (thread.num_threads * num_blocks), 1)
+    num_turns = plan.num_panels * num_runs // thread.num_threads
+    num_pieces = max(num_turns // num_blocks, (plan.block_bytes - 1) // spare_bytes + 1)
     index, piece = divmod(turn, num_pieces)
     if not 0 <= index < num_blocks:
         return ahead

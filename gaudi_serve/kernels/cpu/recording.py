@@ -4,7 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet
 from gaudi_serve.kernels.cpu.cache import Cache, Clearing, Writing, clear, write
 from gaudi_serve.kernels.cpu.inputs import Inputs, plan
 from gaudi_serve.kernels.cpu.lookahead import NOTHING_AHEAD, Lookahead
+from gaudi_serve.kernels.cpu.matrices import Matrix
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.numbers import FLOAT32
 from gaudi_serve.kernels.cpu.products import Product
@@ -115,7 +116,7 @@ class Recording:
 def _with_lookahead(stages: list[Stage], inputs: Inputs) -> list[Stage]:
     """Tells each product about the next product and the next attention."""
     plans: dict[int, Lookahead] = {}
-    waiting: list[int] = []  # the products since the last attention
+    waiting: dict[int, Matrix] = {}  # the products since the last attention
     for index, stage in enumerate(stages):
         job = stage.job
         if isinstance(job, Product) and len(job.matrices) == 1:  # not experts, nor adapters
@@ -123,14 +124,14 @@ def _with_lookahead(stages: list[Stage], inputs: Inputs) -> list[Stage]:
                 last = next(reversed(plans))
                 plans[last] = plans[last].before_product(job.matrices[0])
             plans[index] = NOTHING_AHEAD
-            waiting.append(index)
+            waiting[index] = job.matrices[0]
         elif isinstance(job, Writing):
-            starts = [0, *accumulate(stages[product].tasks_each for product in waiting)]
-            for product, start in zip(waiting, starts, strict=False):
+            matrices = list(waiting.values())
+            for place, product in enumerate(waiting):
                 plans[product] = plans[product].before_attention(
-                    job.cache, inputs, start, starts[-1]
+                    job.cache, inputs, matrices[:place], matrices
                 )
-            waiting = []
+            waiting = {}
     for index, lookahead in plans.items():
         product_job: Any = stages[index].job
         stages[index] = replace(stages[index], job=replace(product_job, lookahead=lookahead))

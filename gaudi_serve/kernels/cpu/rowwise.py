@@ -75,7 +75,7 @@ class AddAndNorm(Struct):
 def add_and_norm(job: AddAndNorm, task: int, _thread: Thread) -> int:
     for row in bundle(job.rows, task):
         x, update = row_of(job.x, row), row_of(job.update, row)
-        prefetch_all(x + job.x.stride, job.x.width)
+        prefetch_all(x + 2 * job.x.stride, job.x.width)
         for at in range(0, job.update.width, LANES):
             store(x + at, fma(load(update + at), job.scale, load(x + at)))
         if present(job.out.data):
