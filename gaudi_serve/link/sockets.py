@@ -18,7 +18,7 @@ _READABLE, _AT_ONCE, _MORE_AT_ONCE = map(
 
 
 def open_socket(kind: int, timeout_s: float) -> zmq.Socket:
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = _MAX_MESSAGE_BYTES
     # The scheduler bounds what is in flight, so a send that fails means a lost connection.

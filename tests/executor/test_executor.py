@@ -12,6 +12,7 @@ from gaudi_serve.config import EngineSettings
 from gaudi_serve.errors import StartupError
 from gaudi_serve.executor import open_executor
 from gaudi_serve.grammar import Grammars
+from gaudi_serve.kernels.portable.device import PortableDevice
 from gaudi_serve.messages import Admission, BlockGrant, Chunk, Sampling, StepPlan
 from tests.support.checkpoints import (
     edited_tensors,
@@ -130,6 +131,14 @@ def test_a_slow_grammar_defers_its_seat_and_stalls_no_other(executor, monkeypatc
 def test_the_cache_has_the_size_that_was_asked_for(model):
     executor = open_tiny(model, device="portable", kv_cache_memory_bytes=5 * BLOCK_BYTES + 1)
     assert executor.spec.num_blocks == 5
+
+
+@pytest.mark.parametrize(("default_blocks", "num_blocks"), [(9, 9), (1, BLOCKS_PER_SEAT)])
+def test_the_default_cache_holds_at_least_one_request(
+    model, monkeypatch, default_blocks, num_blocks
+):
+    monkeypatch.setattr(PortableDevice, "default_cache_bytes", default_blocks * BLOCK_BYTES)
+    assert open_tiny(model, device="portable").spec.num_blocks == num_blocks
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,8 @@
 
 A task is one KV head of one visit (see `inputs`). For each span it scores all the queries against
 the keys, turns the scores into weights, and multiplies those by the values. The span's result is
-then folded into the query's *state*: the weighted sum of values, the sum of the weights, and their
-*level*. A second kernel folds a lone token's states in the same way.
-Since spans lie at fixed positions, a token gets the same bits however it was batched.
-
-Queries come scaled, so that a weight is 2 ** (score - level). The level only keeps the weights
-within a float's range, so it is 0 unless that fails, and then the span's largest score.
+then folded into the query's state (see `softmax`). A second kernel folds a lone token's states in
+the same way. Since spans lie at fixed positions, a token gets the same bits however it was batched.
 """
 
 from dataclasses import dataclass
@@ -17,7 +13,6 @@ import numpy as np
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.cache import MAX_HEAD_SIZE, Cache, Heads, key_panel, value_panel
-from gaudi_serve.kernels.cpu.draws import largest_of
 from gaudi_serve.kernels.cpu.inputs import (
     END,
     FIRST_QUERY,
@@ -40,30 +35,18 @@ from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Thread
 from gaudi_serve.kernels.cpu.native.vectors import (
-    Vector,
-    any_lane,
-    at_least,
     floats,
-    fma,
-    lane_numbers,
-    lane_sum,
-    where,
 )
 from gaudi_serve.kernels.cpu.numbers import (
     FLOAT32,
-    exp2,
     first_lanes,
     load,
-    soft_cap,
     store,
 )
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
+from gaudi_serve.kernels.cpu.softmax import STATE_EXTRA, fold, mask, total_of, weigh
 from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
 
-# After a state's `heads.stride` values come two vectors: the total in parts, and the level.
-_TOTAL, _LEVEL, STATE_EXTRA = 0, LANES, 2 * LANES
-_NO_SCORE = -1e30  # finite, so that a span with no visible key folds in as nothing
-_LEAST_TOTAL, _MOST_TOTAL = 2.0**-40, 2.0**64  # of a span's weights at level 0
 _MAX_QUERIES = 64  # at a time
 _SPAN_STRIDE = MAX_SPAN + 2 * PANEL
 _SCORES_SIZE = _MAX_QUERIES * _SPAN_STRIDE
@@ -175,15 +158,14 @@ def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel, fr
     for query in range(queries.size):
         row, target = scores.data + query * scores.stride, weights.data + query * weights.stride
         end = queries.positions[query] + 1 - span.start
-        if job.softcap or end > job.window or end < span.length or span.length % LANES:
-            _mask(job, row, end - job.window, end, span.length)
-        _weigh(row, span.length, target, results.data + (query * results.stride + size))
+        mask(row, span.length, job.softcap, end - job.window, end)
+        weigh(row, span.length, target, results.data + query * results.stride, size)
         for at in range(0, job.tile.depth_multiple, LANES):  # products read whole steps
             store(target + (span.length + at), floats(0))
     _mix(job, weights, queries.size, span, then, results)
     for query in range(queries.size):
         state = pointer_to(FLOAT32, queries.states[query])
-        _fold(state, results.data + query * results.stride, size, fresh)
+        fold(state, results.data + query * results.stride, size, fresh)
 
 
 @inline
@@ -206,40 +188,6 @@ def _score(job: Attending, queries: _Queries, span: _Span, scores: Rows) -> None
 
 
 @inline
-def _mask(job: Attending, scores: Pointer, start: int, end: int, length: int) -> None:
-    """Caps the scores, and hides all but those from `start` to `end`."""
-    for at in range(0, length if job.softcap else 0, LANES):
-        store(scores + at, soft_cap(load(scores + at), job.softcap))
-    for at in range(0, min(start, length), LANES):
-        store(scores + at, where(lane_numbers() < start - at, -np.inf, load(scores + at)))
-    end = max(min(end, length), 0)
-    for at in range(end - end % LANES, length, LANES):
-        store(scores + at, where(lane_numbers() < end - at, load(scores + at), -np.inf))
-
-
-@inline
-def _weigh(scores: Pointer, length: int, weights: Pointer, extra: Pointer) -> None:
-    """Writes the softmax's numerators, and their total and level."""
-    level = floats(0)
-    total = _exponentiate(scores, length, level, weights)
-    if any_lane(total > _MOST_TOTAL) or not any_lane(total > _LEAST_TOTAL):
-        level = at_least(floats(largest_of(scores, length)), _NO_SCORE)
-        total = _exponentiate(scores, length, level, weights)
-    store(extra + _TOTAL, total)
-    store(extra + _LEVEL, level)
-
-
-@inline
-def _exponentiate(scores: Pointer, length: int, level: Vector, weights: Pointer) -> Vector:
-    total = floats(0)
-    for at in range(0, length, LANES):
-        weight = exp2(load(scores + at) - level)
-        store(weights + at, weight)
-        total += weight
-    return total
-
-
-@inline
 def _mix(job: Attending, weights: Rows, count: int, span: _Span, then: Panel, out: Rows) -> None:
     cache, multiple = job.cache, job.tile.depth_multiple
     for index in range((span.length + cache.block_size - 1) // cache.block_size):
@@ -257,22 +205,6 @@ def _mix(job: Attending, weights: Rows, count: int, span: _Span, then: Panel, ou
             multiply(job.tile, x, count, panel, num_steps, sums, index, ahead)
 
 
-@inline
-def _fold(state: Pointer, other: Pointer, size: int, fresh: bool) -> None:
-    if fresh:
-        for at in range(0, size + STATE_EXTRA, LANES):
-            store(state + at, load(other + at))
-        return
-    ours, theirs = load(state + (size + _LEVEL)), load(other + (size + _LEVEL))
-    keep = take = floats(1)
-    if any_lane(ours != theirs):
-        top = at_least(ours, theirs)
-        keep, take = exp2(ours - top), exp2(theirs - top)
-        store(state + (size + _LEVEL), top)
-    for at in range(0, size + _LEVEL, LANES):
-        store(state + at, fma(load(other + at), take, load(state + at) * keep))
-
-
 def conclude(job: Attending, task: int, _thread: Thread) -> int:
     """Folds each row's states into one, and divides by the sum of the weights."""
     inputs, heads = job.inputs, job.heads
@@ -283,8 +215,8 @@ def conclude(job: Attending, task: int, _thread: Thread) -> int:
         for head in range(heads.num_kv_heads * heads.group):
             state, out = _state(job, first, head), row_of(job.out, row) + head * heads.size
             for slot in range(first + 1, end):
-                _fold(state, _state(job, slot, head), heads.stride, False)
-            factor = 1 / lane_sum(load(state + (heads.stride + _TOTAL)))
+                fold(state, _state(job, slot, head), heads.stride, False)
+            factor = 1 / total_of(state, heads.stride)
             for at in range(0, heads.size, LANES):
                 store(out + at, first_lanes(load(state + at) * factor, heads.size - at))
     return 0

@@ -20,6 +20,7 @@ from gaudi_serve.kernels.cpu.products import Adapters, product_stage
 from gaudi_serve.kernels.cpu.recording import Activations, Recording
 from gaudi_serve.kernels.cpu.rowwise import Norm
 from gaudi_serve.kernels.cpu.sampler import Head
+from gaudi_serve.kernels.cpu.softmax import STATE_EXTRA
 from gaudi_serve.kernels.interface import (
     AttentionSpec,
     DeviceOptions,
@@ -254,7 +255,7 @@ class _Attention:
             self._cache,
         )
         recording.add_cache_write(writing)
-        shape = (inputs.max_slots, spec.num_heads, heads.stride + attention.STATE_EXTRA)
+        shape = (inputs.max_slots, spec.num_heads, heads.stride + STATE_EXTRA)
         if shape not in recording.scratch:
             recording.scratch[shape] = memory.reserve(shape, FLOAT32)
         out = recording.new(f"attention of {heads.size}", spec.num_heads * heads.size, operand)

@@ -1,4 +1,4 @@
-"""A linear layer: the product, then scales, bias, adapters and activation, in one pass.
+"""A linear layer: the product, then scales, bias, adapters, activation and residual, in one pass.
 
 A task is one run of rows times one panel. Its sums stay in the first-level cache until they are
 finished. Consecutive tasks take consecutive panels, so a thread reads the weights as one stream.

@@ -74,7 +74,9 @@ class Recording:
         """If the last stage is the product that makes `update`, it adds to `total` instead."""
         stage = self._parts[-1]
         job = stage.job if isinstance(stage, Stage) else None
-        if not isinstance(job, Product) or job.out is not update.buffer or job.gated:
+        if not isinstance(job, Product) or job.out is not update.buffer:
+            return False
+        if job.gated or job.adds or update.update or job.x is total.buffer:
             return False
         self._parts[-1] = replace(stage, job=replace(job, out=total.buffer, adds=True))
         return True

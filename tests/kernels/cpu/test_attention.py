@@ -1,6 +1,7 @@
 """Attention equals the portable one, and gives a token the same bits however it is batched."""
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -62,6 +63,30 @@ def test_any_chunks_equal_portable_and_each_other(dtype, name):
     assert torch.equal(in_chunks(ours, range(LENGTH), sizes, blocks[::-1]), whole)
 
 
+@pytest.mark.parametrize(
+    "offsets", [(900, 900, 900), (-900, -900, -900), (40, 44, 46), (-25, -31, -28), (0, 300, -300)]
+)
+def test_scores_far_from_zero(offsets):
+    """Each span's scores lie around its offset, so some or all of them need a level."""
+    spec, blocks = spec_of(heads=1, kv_heads=1, pairs=0), range(20)
+    table = table_for(spec)
+    table[:, 0], table[:, 32] = 1 / spec.scale, torch.tensor(offsets)[torch.arange(LENGTH) // 256]
+    ours, _ = both_rigs(options_for(torch.float32, block_size=32), table, builder(spec, 20))
+    whole = in_chunks(ours, range(LENGTH), [LENGTH], blocks)
+    query, key, value = table.double()[None].split(32, -1)
+    exact = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+    assert_close(whole, exact[0].float(), torch.float32, slack=30)  # a score's own rounding
+    assert torch.equal(in_chunks(ours, range(LENGTH), [250, 1, 9, 1, 338, 1], blocks), whole)
+
+
+def test_the_rounding_of_a_lone_weight_cancels():
+    spec = spec_of(heads=1, kv_heads=1, window=1)
+    table = table_for(spec).bfloat16()
+    rig = Rig(CpuDevice, options_for(torch.bfloat16, block_size=32), table, builder(spec, 4))
+    actual = in_chunks(rig, range(100), [100], range(4))
+    torch.testing.assert_close(actual, table[:100, -32:].float(), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(("size", "block_size"), [(32, 32), (22, 7)])
 def test_fp8_cache(dtype, size, block_size):
     spec, blocks = spec_of(size=size, pairs=0), range(50)
@@ -73,6 +98,13 @@ def test_fp8_cache(dtype, size, block_size):
     ours, portable = (in_chunks(rig, range(300), [290, 1, 9], blocks) for rig in rigs)
     assert_close(ours[:5, -size:], portable[:5, -size:], dtype)
     assert_close(ours, portable, dtype)
+
+
+def test_the_cache_is_resident_before_its_first_use():
+    attention = CpuDevice(options_for(torch.float32)).kernels.attention(spec_of())
+    before = psutil.Process().memory_info().rss
+    attention.allocate(4000)
+    assert psutil.Process().memory_info().rss - before > 0.9 * attention._cache.data.nbytes
 
 
 def test_sharing_a_prefix_changes_no_bit(dtype):

@@ -1,4 +1,4 @@
-"""The threads, the quota, the compile cache, and code for other CPUs."""
+"""The threads, the compile cache, and code for other CPUs."""
 
 import os
 import shutil
@@ -20,7 +20,6 @@ from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16
 from gaudi_serve.kernels.cpu.tiles import vector_tile
-from gaudi_serve.kernels.host import quota_cores
 
 SIZE = 37
 on_x86 = pytest.mark.skipif("avx2" not in target.FEATURES, reason="needs an x86 CPU with AVX2")
@@ -73,23 +72,6 @@ def test_helpers_follow_the_cores_and_sleep_when_idle(monkeypatch):
     for helper in helpers():
         helper.join(60)
     assert not helpers()
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "250000 100000"}, 2),
-        ({"cpu.max": "max 100000", "pod/cpu.max": "3000 1000", "pod/box/cpu.max": "8000 1000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-    ],
-)
-def test_the_tightest_quota_counts(files, expected, tmp_path):
-    for name, text in {**files, "own": "0::/pod/box\n"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    cores = quota_cores(tmp_path, tmp_path / "own")
-    assert cores == expected if expected else cores > 1000
 
 
 def python(*arguments, folder=None, **environment):

@@ -44,6 +44,25 @@ def test_activation(dtype, activation, gated):
     check_linear(dtype, LinearWeights(randn(2 * 43, 64), randn(2 * 43), activation, gated))
 
 
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+@pytest.mark.parametrize("depth", [1, 2])  # at 1 the product reads what it is added to
+def test_a_product_is_added_to_the_residual(dtype, depth, scale):
+    weights = LinearWeights(randn(70, 70) / 8, randn(70))
+
+    def build(kernels):
+        linear = kernels.linear(weights)
+
+        def layer(x, inputs):
+            update = x
+            for _ in range(depth):
+                update = linear(update, inputs)
+            return kernels.add(x, update, scale)
+
+        return layer
+
+    check(dtype, 70, build)
+
+
 @pytest.mark.parametrize(("inputs", "num_groups"), [(61, 1), (128, 2), (30, 5)])
 @pytest.mark.parametrize("narrow", [torch.int8, torch.float8_e4m3fn])
 def test_eight_bit_weights(dtype, narrow, inputs, num_groups):
@@ -111,7 +130,9 @@ def test_an_expert_that_nobody_chose_is_not_read():
     weights.router[3] = -1
     expected = Rig(PortableDevice, options_for(torch.float32), table, lambda k: k.experts(weights))
     ours = Rig(CpuDevice, options_for(torch.float32), table, lambda k: k.experts(weights))
-    ours.operation._ups[3].starts[:] = ours.operation._downs[3].starts[:] = 0  # a read would crash
+    for matrix in (ours.operation._ups[3], ours.operation._downs[3]):
+        matrix.starts.flags.writeable = True
+        matrix.starts[:] = 0  # a read would crash
     assert_close(ours(all_rows(20)), expected(all_rows(20)), torch.float32)
 
 
