@@ -13,7 +13,7 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._num_holders = [0] * num_blocks
-        # A stack, so that a CPU touches no more of its memory than it needs.
+        # A stack, so that the blocks in use stay few and close together.
         self._empty = list(reversed(range(num_blocks)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # indexed; longest unused first
         self._block_by_hash: dict[bytes, int] = {}

@@ -63,7 +63,7 @@ class Cache(Struct):
 
 
 def _make_resident(cache: Cache, block: int, _thread: Thread) -> int:
-    """Takes the page faults now. In a virtual machine they would cost requests a tenth more."""
+    """Takes the page faults now: in a virtual machine they slow requests by up to a tenth."""
     size = cache.num_kv_heads * cache.entry_size
     for at in range(block * size, (block + 1) * size, _PAGE_BYTES // item_bytes(cache.data)):
         cache.data[at] = 0
