@@ -96,13 +96,19 @@ class Runner:
 
     def _fit_cache(self) -> ShapeLimits:
         options = self._options
-        spare_bytes = self.device.spare_memory_bytes()
+        spare_bytes, default_bytes = (
+            self.device.spare_memory_bytes(),
+            self.device.default_cache_bytes,
+        )
+        if self._group:  # ranks may differ in memory and in cores, but must have the same blocks
+            spare_bytes = self._group.minimum(spare_bytes)
+            default_bytes = default_bytes and self._group.minimum(default_bytes)
         num_blocks = count_blocks(
             options,
             self.model.num_cached_values_per_token,
-            spare_bytes=self._group.minimum(spare_bytes) if self._group else spare_bytes,
+            spare_bytes=spare_bytes,
             asked_bytes=self._settings.kv_cache_memory_bytes,
-            default_bytes=self.device.default_cache_bytes,
+            default_bytes=default_bytes,
         )
         return ShapeLimits(
             options.block_size,

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher
@@ -139,6 +140,13 @@ def test_the_default_cache_holds_at_least_one_request(
 ):
     monkeypatch.setattr(PortableDevice, "default_cache_bytes", default_blocks * BLOCK_BYTES)
     assert open_tiny(model, device="portable").spec.num_blocks == num_blocks
+
+
+def test_ranks_take_the_smallest_of_their_default_caches(model):
+    runner = open_tiny(model, device="portable")._runner
+    other_rank = iter([2**30, 6 * BLOCK_BYTES])  # its spare memory, then its default
+    runner._group = SimpleNamespace(minimum=lambda ours: min(ours, next(other_rank)))
+    assert runner._fit_cache().num_blocks == 6
 
 
 @pytest.mark.parametrize(

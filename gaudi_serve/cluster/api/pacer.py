@@ -7,7 +7,7 @@ from gaudi_serve.config import ServerSettings
 from gaudi_serve.kernels.registry import find_device
 
 MAX_CHUNKS_PER_S = 8000  # of one ingress
-THRIFTY_CHUNKS_PER_S = 400  # which take a fiftieth of a core
+THRIFTY_CHUNKS_PER_S = 400  # aimed at, as far as tokens may be held
 _HOLD_BESIDE_MODEL_S = 0.05
 
 
