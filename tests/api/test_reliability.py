@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import logging
 import threading
 import weakref
@@ -108,7 +109,7 @@ def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped(scripted, monk
     monkeypatch.setattr(exchange, "READ_TIMEOUT_S", 0.2)
     scores = Logprobs(-1.0, list(range(50, 70)), [-1.0] * 20)
     scripted.engine.script = lambda r: (
-        Token(r.id, r.num_prompt_tokens + i, 50, scores) for i in range(1000)
+        Token(r.id, r.num_prompt_tokens + i, 50, scores) for i in itertools.count()
     )
     body = {"messages": [{"role": "user"}], "stream": True, "n": 16}
     with scripted.connect("/v1/chat/completions", body | {"logprobs": True, "top_logprobs": 20}):
