@@ -2,8 +2,9 @@
 
 A task is one KV head of one visit (see `inputs`). For each span it scores all the queries against
 the keys, turns the scores into weights, and multiplies those by the values. The span's result is
-then folded into the query's state (see `softmax`). A second kernel folds a lone token's states in
-the same way. Since spans lie at fixed positions, a token gets the same bits however it was batched.
+then folded into the query's state (see `softmax`). If a query has several visits, a second kernel
+folds their states in the same way. Since spans lie at fixed positions, a token gets the same bits
+however it was batched.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, prefetch_all, row_of
-from gaudi_serve.kernels.cpu.cache import MAX_HEAD_SIZE, Cache, Heads, key_panel, value_panel
+from gaudi_serve.kernels.cpu.cache import Cache, Heads, key_panel, value_panel
 from gaudi_serve.kernels.cpu.inputs import (
     END,
     FIRST_QUERY,
@@ -25,32 +26,23 @@ from gaudi_serve.kernels.cpu.inputs import (
     blocks_of,
 )
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import (
-    Pointer,
-    address,
-    pointer_to,
-    stack,
-)
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, address, pointer_to, present, stack
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Thread
-from gaudi_serve.kernels.cpu.native.vectors import (
-    floats,
-)
-from gaudi_serve.kernels.cpu.numbers import (
-    FLOAT32,
-    first_lanes,
-    load,
-    store,
-)
+from gaudi_serve.kernels.cpu.native.vectors import floats
+from gaudi_serve.kernels.cpu.numbers import FLOAT32, store
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
-from gaudi_serve.kernels.cpu.softmax import STATE_EXTRA, fold, mask, total_of, weigh
+from gaudi_serve.kernels.cpu.rotary import MAX_HEAD_SIZE, Rotation, rotate
+from gaudi_serve.kernels.cpu.softmax import STATE_EXTRA, divide, fold, mask, weigh
 from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
 
 _MAX_QUERIES = 64  # at a time
 _SPAN_STRIDE = MAX_SPAN + 2 * PANEL
 _SCORES_SIZE = _MAX_QUERIES * _SPAN_STRIDE
 _HEADS_SIZE = _MAX_QUERIES * (MAX_HEAD_SIZE + STATE_EXTRA)
+_POSITION, _STATE, _OUT, _QUERY_FIELDS = range(4)  # `_OUT` is 0 if other tasks add to the result
+_TABLE_SIZE = _MAX_QUERIES * _QUERY_FIELDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +52,8 @@ class Attending(Struct):
     heads: Heads
     tile: Tile
     cache: Cache
-    queries: Buffer  # [rows, heads * heads.stride]
+    qkv: Buffer
+    rotation: Rotation
     softcap: float  # 0 for none
     window: int
     states: Pointer  # [slots, heads, heads.stride + STATE_EXTRA]
@@ -70,8 +63,7 @@ class Attending(Struct):
 class _Queries(NamedTuple):
     size: int
     values: Rows
-    positions: Pointer
-    states: Pointer  # addresses
+    table: Pointer  # [size, _QUERY_FIELDS]
 
 
 class _Span(NamedTuple):
@@ -85,21 +77,29 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
     inputs = job.inputs
     index, kv_head = divmod(task, job.heads.num_kv_heads)
     visit = inputs.visits + index * VISIT_FIELDS
-    values = Rows(stack(job.queries.data, _HEADS_SIZE), job.heads.stride)
-    room = _Queries(0, values, stack(np.int64, _MAX_QUERIES), stack(np.int64, _MAX_QUERIES))
     for first in range(0, visit[NUM_QUERIES] * job.heads.group, _MAX_QUERIES):
-        queries = _gather(job, visit, kv_head, first, room)
+        queries = _gather(job, visit, kv_head, first)
         if queries.size == 0:
             continue
         oldest = np.int64(inputs.max_blocks * inputs.block_size)
         for query in range(queries.size):
-            oldest = min(oldest, queries.positions[query] + 1 - job.window)
+            oldest = min(oldest, _entry(queries, query)[_POSITION] + 1 - job.window)
         begin = max(visit[START], oldest // inputs.span * inputs.span)
         for start in range(begin, visit[END], inputs.span):
             span = _span(inputs, visit, kv_head, start)
             then = _next_keys(job, task, start + inputs.span)
             _attend_span(job, queries, span, then, start == begin)
+        for query in range(queries.size):
+            entry = _entry(queries, query)
+            state, out = pointer_to(FLOAT32, entry[_STATE]), pointer_to(job.out.data, entry[_OUT])
+            if present(out):
+                divide(state, job.heads.stride, out, job.heads.size)
     return 0
+
+
+@inline
+def _entry(queries: _Queries, query: int) -> Pointer:
+    return queries.table + query * _QUERY_FIELDS
 
 
 @inline
@@ -129,42 +129,53 @@ def _state(job: Attending, slot: int, head: int) -> Pointer:
 
 
 @inline
-def _gather(job: Attending, visit: Pointer, kv_head: int, first: int, room: _Queries) -> _Queries:
-    """Copies the wanted queries side by side."""
-    inputs, heads = job.inputs, job.heads
-    count, values, positions, states = room
+def _gather(job: Attending, visit: Pointer, kv_head: int, first: int) -> _Queries:
+    """Rotates the wanted queries, and lays them side by side."""
+    inputs, heads, count = job.inputs, job.heads, 0
+    values, table = stack(job.out.data, _HEADS_SIZE), stack(np.int64, _TABLE_SIZE)
+    own_states = stack(FLOAT32, _HEADS_SIZE)
+    to_next_task = heads.group * heads.size
+    if kv_head + 1 == heads.num_kv_heads:
+        to_next_task = visit[NUM_QUERIES] * job.qkv.stride - kv_head * to_next_task
     for index in range(first, min(first + _MAX_QUERIES, visit[NUM_QUERIES] * heads.group)):
         visitor, member = divmod(index, heads.group)
         row, head = inputs.queries[visit[FIRST_QUERY] + visitor], kv_head * heads.group + member
-        if row < job.rows.count[0]:
-            query = row_of(job.queries, row) + head * heads.stride
+        if row >= job.rows.count[0]:
+            continue
+        query, entry = row_of(job.qkv, row) + head * heads.size, table + count * _QUERY_FIELDS
+        prefetch_all(query + to_next_task, heads.size)
+        rotate(job.rotation, query, inputs.rotary_rows[row], values + count * heads.stride)
+        if inputs.num_slots[row] == 1:
+            state = own_states + count * (heads.stride + STATE_EXTRA)
+            out = row_of(job.out, row) + head * heads.size
+            claim_all(out, heads.size)
+        else:
             state = _state(job, inputs.first_slots[row] + visit[START] // inputs.span, head)
-            prefetch_all(query + heads.group * heads.stride, heads.stride)  # the next task's
-            for at in range(0, heads.stride, LANES):
-                store(values.data + (count * heads.stride + at), load(query + at))
+            out = pointer_to(job.out.data, 0)
             claim_all(state, heads.stride + STATE_EXTRA)
-            positions[count], states[count] = inputs.positions[row], address(state)
-            count += 1
-    return _Queries(count, values, positions, states)
+        entry[_POSITION] = inputs.positions[row]
+        entry[_STATE], entry[_OUT] = address(state), address(out)
+        count += 1
+    return _Queries(count, Rows(values, heads.stride), table)
 
 
 @inline
 def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel, fresh: bool) -> None:
     size = job.heads.stride
     scores = Rows(stack(FLOAT32, _SCORES_SIZE), _SPAN_STRIDE)
-    weights = Rows(stack(job.queries.data, _SCORES_SIZE), _SPAN_STRIDE)
+    weights = Rows(stack(job.out.data, _SCORES_SIZE), _SPAN_STRIDE)
     results = Rows(stack(FLOAT32, _HEADS_SIZE), size + STATE_EXTRA)
     _score(job, queries, span, scores)
     for query in range(queries.size):
         row, target = scores.data + query * scores.stride, weights.data + query * weights.stride
-        end = queries.positions[query] + 1 - span.start
+        end = _entry(queries, query)[_POSITION] + 1 - span.start
         mask(row, span.length, job.softcap, end - job.window, end)
         weigh(row, span.length, target, results.data + query * results.stride, size)
         for at in range(0, job.tile.depth_multiple, LANES):  # products read whole steps
             store(target + (span.length + at), floats(0))
     _mix(job, weights, queries.size, span, then, results)
     for query in range(queries.size):
-        state = pointer_to(FLOAT32, queries.states[query])
+        state = pointer_to(FLOAT32, _entry(queries, query)[_STATE])
         fold(state, results.data + query * results.stride, size, fresh)
 
 
@@ -206,9 +217,11 @@ def _mix(job: Attending, weights: Rows, count: int, span: _Span, then: Panel, ou
 
 
 def conclude(job: Attending, task: int, _thread: Thread) -> int:
-    """Folds each row's states into one, and divides by the sum of the weights."""
+    """Finishes the rows that had several visits."""
     inputs, heads = job.inputs, job.heads
     for row in bundle(job.rows, task):
+        if inputs.num_slots[row] == 1:
+            continue
         end = inputs.first_slots[row] + inputs.num_slots[row]
         num_unseen = max(inputs.positions[row] + 1 - job.window, 0) // inputs.span
         first = min(inputs.first_slots[row] + num_unseen, end - 1)
@@ -216,7 +229,5 @@ def conclude(job: Attending, task: int, _thread: Thread) -> int:
             state, out = _state(job, first, head), row_of(job.out, row) + head * heads.size
             for slot in range(first + 1, end):
                 fold(state, _state(job, slot, head), heads.stride, False)
-            factor = 1 / total_of(state, heads.stride)
-            for at in range(0, heads.size, LANES):
-                store(out + at, first_lanes(load(state + at) * factor, heads.size - at))
+            divide(state, heads.stride, out, heads.size)
     return 0

@@ -1,4 +1,4 @@
-"""One layer's KV cache, and the kernel that norms and rotates new tokens and writes them there.
+"""One layer's KV cache, and the kernel that writes new tokens there.
 
 For each block and KV head, the keys and then the values lie as panels, one after another, so that
 attention is two ordinary products. The keys' columns are the block's tokens, and their depth is
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gaudi_serve.kernels.cpu.buffers import Buffer, claim_all, prefetch_all, row_of
+from gaudi_serve.kernels.cpu.buffers import Buffer, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.inputs import BLOCK, FIRST_TOKEN, NUM_TOKENS, WRITE_FIELDS, Inputs
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.compiler import inline
@@ -23,13 +23,11 @@ from gaudi_serve.kernels.cpu.native.pointers import (
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage, Thread
-from gaudi_serve.kernels.cpu.native.vectors import fma, lane_numbers, load_words, store_first, where
-from gaudi_serve.kernels.cpu.numbers import FLOAT32, encode, load, store
+from gaudi_serve.kernels.cpu.native.vectors import load_words, store_first
+from gaudi_serve.kernels.cpu.numbers import encode, load
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
-from gaudi_serve.kernels.cpu.rowwise import Norm, normalize
+from gaudi_serve.kernels.cpu.rotary import HEAD_ROOM, Rotation, rotate
 
-MAX_HEAD_SIZE = 512
-_HEAD_ROOM = MAX_HEAD_SIZE + LANES
 _PAGE_BYTES = 4096
 _TOKENS_AHEAD = 3
 
@@ -109,12 +107,7 @@ class Writing(Struct):
     inputs: Inputs
     heads: Heads
     qkv: Buffer
-    query_norm: Norm
-    key_norm: Norm
-    query_scale: float
-    cos: Buffer  # [rotary rows, pairs]
-    sin: Buffer
-    queries: Buffer
+    rotation: Rotation
     cache: Cache
 
 
@@ -125,33 +118,19 @@ def write(job: Writing, task: int, _thread: Thread) -> int:
     entry = inputs.writes + index * WRITE_FIELDS
     key = (heads.num_kv_heads * heads.group + kv_head) * heads.size
     value = key + heads.num_kv_heads * heads.size
-    head, rounded = stack(FLOAT32, _HEAD_ROOM), stack(job.cache.data, _HEAD_ROOM)
+    rotated, last = stack(job.cache.data, HEAD_ROOM), inputs.all_rows.count[0] - 1
     for token in range(entry[FIRST_TOKEN], entry[FIRST_TOKEN] + entry[NUM_TOKENS]):
         row = inputs.token_rows[token]
         qkv, offset = row_of(job.qkv, row), inputs.positions[row] % inputs.block_size
         if token == entry[FIRST_TOKEN] or offset % LANES == 0:
             _claim_keys(job.cache, entry[BLOCK], kv_head, offset)
-        _prefetch_token(job, token + _TOKENS_AHEAD, kv_head)
-        for query in range(kv_head * heads.group, (kv_head + 1) * heads.group):
-            _prepare(job, job.query_norm, qkv + query * heads.size, row, head)
-            target = row_of(job.queries, row) + query * heads.stride
-            _round(head, heads.size, job.query_scale, target)
-        _prepare(job, job.key_norm, qkv + key, row, head)
-        _round(head, heads.size, 1.0, rounded)
-        _put_key(job.cache, entry[BLOCK], kv_head, offset, rounded)
+        later = row_of(job.qkv, inputs.token_rows[min(token + _TOKENS_AHEAD, last)])
+        prefetch_all(later + key, heads.size)
+        prefetch_all(later + value, heads.size)
+        rotate(job.rotation, qkv + key, inputs.rotary_rows[row], rotated)
         _put_value(job.cache, entry[BLOCK], kv_head, offset, qkv + value)
+        _put_key(job.cache, entry[BLOCK], kv_head, offset, rotated)
     return 0
-
-
-@inline
-def _prefetch_token(job: Writing, token: int, kv_head: int) -> None:
-    heads, last = job.heads, job.inputs.all_rows.count[0] - 1
-    row = job.inputs.token_rows[min(token, last)]
-    qkv, first_query = row_of(job.qkv, row), kv_head * heads.group
-    prefetch_all(qkv + first_query * heads.size, heads.group * heads.size)
-    for part in (heads.group, heads.group + 1):
-        prefetch_all(qkv + (part * heads.num_kv_heads + kv_head) * heads.size, heads.size)
-    claim_all(row_of(job.queries, row) + first_query * heads.stride, heads.group * heads.stride)
 
 
 @inline
@@ -188,21 +167,3 @@ def _put_value(cache: Cache, block: int, kv_head: int, offset: int, value: Point
         prefetch_to_write(target + 2 * width)
         kept = load_words(target) & (1 << 8 * byte) - 1
         store_first(target, kept | bits, cache.head_size - feature)
-
-
-@inline
-def _prepare(job: Writing, norm: Norm, source: Pointer, row: int, head: Pointer) -> None:
-    normalize(norm, source, job.heads.size, head)
-    pairs, table_row = job.cos.width, job.inputs.rotary_rows[row]
-    for at in range(0, pairs, LANES):
-        cos, sin = load(row_of(job.cos, table_row) + at), load(row_of(job.sin, table_row) + at)
-        low, high, turning = head + at, head + (pairs + at), lane_numbers() < pairs - at
-        a, b = load(low), load(high)
-        store(low, where(turning, fma(a, cos, b * sin * -1.0), a))
-        store(high, where(turning, fma(b, cos, a * sin), b))
-
-
-@inline
-def _round(source: Pointer, size: int, scale: float, target: Pointer) -> None:
-    for at in range(0, size, LANES):
-        store(target + at, load(source + at) * scale)

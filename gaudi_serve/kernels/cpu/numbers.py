@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import Pointer, holds
-from gaudi_serve.kernels.cpu.native.target import HAS_AVX512, HAS_BFLOAT16
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, holds, stack
+from gaudi_serve.kernels.cpu.native.target import HAS_AVX512, HAS_BFLOAT16, LANES
 from gaudi_serve.kernels.cpu.native.vectors import (
     Vector,
     at_least,
     at_most,
     bits_of,
+    dot_pairs,
     floats,
     floor,
     fma,
@@ -26,6 +27,7 @@ from gaudi_serve.kernels.cpu.native.vectors import (
     load_floats,
     load_halves,
     round_natively,
+    round_two_natively,
     scale_natively,
     store_bytes,
     store_halves,
@@ -42,6 +44,7 @@ FORMATS: dict[torch.dtype, type] = {
 }
 LOG2_E = math.log2(math.e)
 _FP8_MAX = 448.0
+_TWO_ONES = 0x3F803F80
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -66,6 +69,38 @@ def store(target: Pointer, x: Vector) -> None:
         store_bytes(target, encode(target, x))
     else:
         store_vector(target, x)
+
+
+@inline
+def store_some(target: Pointer, x: Vector, count: int) -> None:
+    """At most `count` values."""
+    if count >= LANES:
+        store(target, x)
+        return
+    values = stack(target, LANES)
+    store(values, x)
+    for at in range(count):
+        target[at] = values[at]
+
+
+@inline
+def _store_and_add(target: Pointer, left: Vector, right: Vector, total: Vector) -> Vector:
+    store(target, left)
+    store(target + LANES, right)
+    return total + (load(target) + load(target + LANES))
+
+
+@inline
+def _store_and_add_natively(target: Pointer, left: Vector, right: Vector, total: Vector) -> Vector:
+    if not holds(target, BFLOAT16):
+        return _store_and_add(target, left, right, total)
+    pairs = round_two_natively(left, right)
+    store_vector(target, pairs)
+    return dot_pairs(pairs, _TWO_ONES, total)
+
+
+# Stores two vectors in a row, and adds the values, as rounded, to any lanes of a total.
+store_and_add = _store_and_add_natively if HAS_BFLOAT16 else _store_and_add
 
 
 @inline
@@ -115,29 +150,52 @@ def magnitude(x: Vector) -> Vector:
 
 
 @inline
-def _exp2_of_fraction(x: Vector) -> Vector:
-    power = fma(x, 0.001867129816673696, 0.009017030708491802)
-    power = fma(power, x, 0.05579991266131401)
-    power = fma(power, x, 0.24016444385051727)
-    power = fma(power, x, 0.6931512951850891)
-    return fma(power, x, 1.0)
+def _scale_natively(power: Vector, x: Vector) -> Vector:
+    return where(x < -126.0, 0.0, scale_natively(power, x))  # subnormals are slow on Intel's cores
 
 
 @inline
-def _exp2_natively(x: Vector) -> Vector:
-    # Subnormal results are slow on Intel's cores.
-    return where(x < -126.0, 0.0, scale_natively(_exp2_of_fraction(fraction_natively(x)), x))
+def _clamp(x: Vector) -> Vector:
+    return at_most(at_least(x, -127.0), 128.0)
 
 
 @inline
-def _exp2_in_software(x: Vector) -> Vector:
-    x = at_most(at_least(x, -127.0), 128.0)
-    shifted = floor(x) + (1.5 * 2**23 + 127)  # leaves the biased exponent in the low bits
-    return _exp2_of_fraction(x - floor(x)) * from_bits(bits_of(shifted) << 23)
+def _fraction_in_software(x: Vector) -> Vector:
+    return _clamp(x) - floor(_clamp(x))
 
 
-# 2**x, to two parts in 10**7. It is 0 below -126 and infinite from 128, and keeps a NaN.
-exp2 = _exp2_natively if HAS_AVX512 else _exp2_in_software
+@inline
+def _scale_in_software(power: Vector, x: Vector) -> Vector:
+    shifted = floor(_clamp(x)) + (1.5 * 2**23 + 127)  # leaves the biased exponent in the low bits
+    return power * from_bits(bits_of(shifted) << 23)
+
+
+_fraction = fraction_natively if HAS_AVX512 else _fraction_in_software
+_scale = _scale_natively if HAS_AVX512 else _scale_in_software
+
+
+@inline
+def exp2(x: Vector) -> Vector:
+    """2**x, to two parts in 10**7. It is 0 below -126 and infinite from 128, and keeps a NaN."""
+    fraction = _fraction(x)
+    power = fma(fraction, 0.001867129816673696, 0.009017030708491802)
+    power = fma(power, fraction, 0.05579991266131401)
+    power = fma(power, fraction, 0.24016444385051727)
+    power = fma(power, fraction, 0.6931512951850891)
+    return _scale(fma(power, fraction, 1.0), x)
+
+
+@inline
+def exp2_for(target: Pointer, x: Vector) -> Vector:
+    """`exp2`, with fewer terms if the result is to be rounded to bfloat16.
+
+    Its error is then 0.00009 at most, beside the rounding's 0.004.
+    """
+    if not holds(target, BFLOAT16):
+        return exp2(x)
+    fraction = _fraction(x)
+    power = fma(fma(fraction, 0.077067042, 0.227644990), fraction, 0.695116786)
+    return _scale(fma(power, fraction, 1.0), x)
 
 
 @inline

@@ -18,6 +18,7 @@ from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FORMATS, LOG2_E, 
 from gaudi_serve.kernels.cpu.panels import PANEL
 from gaudi_serve.kernels.cpu.products import Adapters, product_stage
 from gaudi_serve.kernels.cpu.recording import Activations, Recording
+from gaudi_serve.kernels.cpu.rotary import MAX_HEAD_SIZE, Rotation
 from gaudi_serve.kernels.cpu.rowwise import Norm
 from gaudi_serve.kernels.cpu.sampler import Head
 from gaudi_serve.kernels.cpu.softmax import STATE_EXTRA
@@ -221,15 +222,18 @@ class _Experts:
 
 class _Attention:
     def __init__(self, kernels: CpuKernels, spec: AttentionSpec, cos: Buffer, sin: Buffer) -> None:
-        if spec.head_size > cache.MAX_HEAD_SIZE:
+        if spec.head_size > MAX_HEAD_SIZE:
             raise DeviceError(
-                f"the cpu device takes heads of up to {cache.MAX_HEAD_SIZE} features, not "
+                f"the cpu device takes heads of up to {MAX_HEAD_SIZE} features, not "
                 f"{spec.head_size}: use the portable device"
             )
-        self._kernels, self._spec, self._cos, self._sin = kernels, spec, cos, sin
+        self._kernels, self._spec = kernels, spec
         group, size = spec.num_heads // spec.num_kv_heads, spec.head_size
         self._heads = cache.Heads(spec.num_kv_heads, group, size, memory.round_up(size, PANEL))
-        self._norms = Norm.of(spec.query_norm), Norm.of(spec.key_norm)
+        self._queries, self._keys = (
+            Rotation(Norm.of(norm), cos, sin, scale, size, self._heads.stride)
+            for norm, scale in ((spec.query_norm, spec.scale * LOG2_E), (spec.key_norm, 1.0))
+        )
         block_size, self._format = kernels.options.block_size, FORMATS[kernels.options.cache_dtype]
         self._tile = best_tile(kernels.operand, self._format, np.gcd(size, block_size))
         self.allocate(1)
@@ -242,19 +246,7 @@ class _Attention:
     def __call__(self, qkv: Activations, recording: Recording) -> Activations:
         spec, heads, inputs = self._spec, self._heads, recording.inputs
         qkv, operand = recording.settle(qkv, FLOAT32), self._kernels.operand
-        queries = recording.new(f"heads of {heads.size}", spec.num_heads * heads.stride, operand)
-        writing = cache.Writing(
-            inputs,
-            heads,
-            qkv.buffer,
-            *self._norms,
-            spec.scale * LOG2_E,
-            self._cos,
-            self._sin,
-            queries.buffer,
-            self._cache,
-        )
-        recording.add_cache_write(writing)
+        recording.add_cache_write(cache.Writing(inputs, heads, qkv.buffer, self._keys, self._cache))
         shape = (inputs.max_slots, spec.num_heads, heads.stride + STATE_EXTRA)
         if shape not in recording.scratch:
             recording.scratch[shape] = memory.reserve(shape, FLOAT32)
@@ -265,7 +257,8 @@ class _Attention:
             heads,
             self._tile,
             self._cache,
-            queries.buffer,
+            qkv.buffer,
+            self._queries,
             (spec.softcap or 0) * LOG2_E,
             spec.window or self._kernels.options.max_model_len,
             recording.scratch[shape],

@@ -33,13 +33,13 @@ from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Stage, Thread
 from gaudi_serve.kernels.cpu.native.vectors import Vector, fma
-from gaudi_serve.kernels.cpu.numbers import FLOAT32, load, sigmoid, store
+from gaudi_serve.kernels.cpu.numbers import FLOAT32, LOG2_E, exp2_for, load, store
 from gaudi_serve.kernels.cpu.panels import PANEL, Panel, Rows
 from gaudi_serve.kernels.cpu.tiles import multiply, part_of
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 _SILU, _GELU_TANH = ACTIVATIONS["silu"], ACTIVATIONS["gelu_tanh"]
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_SLOPE = -2 * LOG2_E * math.sqrt(2 / math.pi)
 _SUMS_SIZE = MAX_RUN_ROWS * PANEL
 
 
@@ -156,23 +156,25 @@ def _finish_with(
     left_scale, right_scale = load(scales), load(scales + LANES)
     for row in range(count):
         products, others = sums + row * PANEL, rest.data + row * rest.stride
-        left = _activate(activation, fma(load(products), left_scale, load(others)))
+        left = fma(load(products), left_scale, load(others))
         right = fma(load(products + LANES), right_scale, load(others + LANES))
         target = out.data + row * out.stride
         if job.gated:
-            store(target, left * right)
-        elif job.adds:
-            store(target, load(target) + left)
-            store(target + LANES, load(target + LANES) + _activate(activation, right))
-        else:
-            store(target, left)
-            store(target + LANES, _activate(activation, right))
+            store(target, _activate(activation, target, left, left * right))
+            continue
+        left = _activate(activation, target, left, left)
+        right = _activate(activation, target, right, right)
+        if job.adds:
+            left, right = load(target) + left, load(target + LANES) + right
+        store(target, left)
+        store(target + LANES, right)
 
 
 @inline
-def _activate(activation: int, x: Vector) -> Vector:
+def _activate(activation: int, target: Pointer, x: Vector, value: Vector) -> Vector:
+    """Both activations are x times a sigmoid. `value` takes the place of that first x."""
     if activation == _SILU:
-        return x * sigmoid(x)
+        return value / (exp2_for(target, x * -LOG2_E) + 1.0)
     if activation == _GELU_TANH:
-        return x * sigmoid(x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE))
-    return x
+        return value / (exp2_for(target, x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE)) + 1.0)
+    return value

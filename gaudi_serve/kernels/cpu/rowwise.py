@@ -91,14 +91,15 @@ def normalize(norm: Norm, x: Pointer, width: int, out: Pointer) -> None:
         for at in range(0, width, LANES):
             store(out + at, first_lanes(load(x + at), width - at))
         return
-    total, squares = floats(0), floats(0)
+    total = squares = more_squares = floats(0)
     for at in range(0, width if norm.centered else 0, LANES):
         total += first_lanes(load(x + at), width - at)
     mean = floats(lane_sum(total) / width)
     for at in range(0, width, LANES):
         deviation = first_lanes(load(x + at) - mean, width - at)
-        squares = fma(deviation, deviation, squares)
-    factor = floats(1 / math.sqrt(lane_sum(squares) / width + norm.eps))
+        # Two sums take turns, so that neither waits for its last addition.
+        squares, more_squares = more_squares, fma(deviation, deviation, squares)
+    factor = floats(1 / math.sqrt(lane_sum(squares + more_squares) / width + norm.eps))
     for at in range(0, width, LANES):
         scaled = first_lanes(load(x + at) - mean, width - at) * factor
         bias = load(norm.bias + at) if present(norm.bias) else floats(0)

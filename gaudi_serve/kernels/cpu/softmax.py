@@ -24,7 +24,16 @@ from gaudi_serve.kernels.cpu.native.vectors import (
     lane_sum,
     where,
 )
-from gaudi_serve.kernels.cpu.numbers import exp2, load, soft_cap, store
+from gaudi_serve.kernels.cpu.numbers import (
+    exp2,
+    exp2_for,
+    load,
+    soft_cap,
+    store,
+    store_and_add,
+    store_some,
+)
+from gaudi_serve.kernels.cpu.panels import PANEL
 
 _TOTAL, _LEVEL, STATE_EXTRA = 0, LANES, 2 * LANES  # places after the sum's `size` values
 _NO_SCORE = -1e30  # finite, so that a span with no visible key folds in as nothing
@@ -33,15 +42,15 @@ _LEAST_TOTAL, _MOST_TOTAL = 2.0**-40, 2.0**64  # of a span's weights at level 0
 
 @inline
 def mask(scores: Pointer, length: int, softcap: float, start: int, end: int) -> None:
-    """Caps the scores, and hides all but those from `start` to `end`."""
-    if not (softcap or start > 0 or end < length or length % LANES):
+    """Caps the scores, and hides all but those from `start` to `end`, up to a whole panel."""
+    if not (softcap or start > 0 or end < length or length % PANEL):
         return
     for at in range(0, length if softcap else 0, LANES):
         store(scores + at, soft_cap(load(scores + at), softcap))
     for at in range(0, min(start, length), LANES):
         store(scores + at, where(lane_numbers() < start - at, -np.inf, load(scores + at)))
     end = max(min(end, length), 0)
-    for at in range(end - end % LANES, length, LANES):
+    for at in range(end - end % LANES, length + -length % PANEL, LANES):
         store(scores + at, where(lane_numbers() < end - at, load(scores + at), -np.inf))
 
 
@@ -60,9 +69,11 @@ def weigh(scores: Pointer, length: int, weights: Pointer, state: Pointer, size: 
 @inline
 def _exponentiate(scores: Pointer, length: int, level: Vector, weights: Pointer) -> Vector:
     total = floats(0)
-    for at in range(0, length, LANES):
-        store(weights + at, exp2(load(scores + at) - level))
-        total += load(weights + at)  # as rounded, so that a dominant weight's error cancels
+    for at in range(0, length, PANEL):
+        left = exp2_for(weights, load(scores + at) - level)
+        right = exp2_for(weights, load(scores + (at + LANES)) - level)
+        # The total is of the rounded weights, so that a dominant one's error cancels.
+        total = store_and_add(weights + at, left, right, total)
     return total
 
 
@@ -84,5 +95,8 @@ def fold(state: Pointer, other: Pointer, size: int, fresh: bool) -> None:
 
 
 @inline
-def total_of(state: Pointer, size: int) -> float:
-    return lane_sum(load(state + (size + _TOTAL)))
+def divide(state: Pointer, size: int, out: Pointer, width: int) -> None:
+    """Writes the first `width` values of the query's result."""
+    factor = 1 / lane_sum(load(state + (size + _TOTAL)))
+    for at in range(0, width, LANES):
+        store_some(out + at, load(state + at) * factor, width - at)

@@ -270,3 +270,10 @@ def round_natively(builder: Builder, x: Value) -> Value:
     """AVX-512 BF16: the nearest bfloat16s, in the low half of each word."""
     name, result = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), LANES)
     return builder.zext(builder.bitcast(call_named(builder, name, result, x), _HALVES), _WORDS)
+
+
+@instruction(Words, Floats, Floats)
+def round_two_natively(builder: Builder, first: Value, second: Value) -> Value:
+    """AVX-512 BF16: the nearest bfloat16s, one vector's after the other's."""
+    name, result = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(_BFloat(), 2 * LANES)
+    return builder.bitcast(call_named(builder, name, result, second, first), _WORDS)
