@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import chart, roofline
+from benchmarks.book import Book
 from benchmarks.ceiling import ModelCosts, ceiling
 from benchmarks.servers import Server, serve
 from gaudi_serve.bench.client import Target, find_model
@@ -47,13 +48,16 @@ class Figures:
     resident_mib: dict[str, int] = field(default_factory=dict)  # just after each workload
 
 
-def measure(server: Server, model: str | None, workloads: list[str], num_runs: int) -> Figures:
+def measure(
+    server: Server, model: str | None, workloads: list[str], num_runs: int, book: Book | None
+) -> Figures:
     target = Target(server.url, "")
     target = replace(target, model=model or find_model(target))
     figures = Figures(server.seconds_to_ready)
     run_workload(target, WARM_UP)
     for name in workloads * num_runs:
         workload, changes = SHAPES[name]
+        workload = replace(workload, write=book.passage) if book else workload
         report = run_workload(replace(target, **changes), workload)
         print(f"  {name}: {report.tokens_per_second:.1f} tokens/s", *report.failures, flush=True)
         figures.resident_mib.setdefault(name, server.resident_bytes() // 2**20)
@@ -90,19 +94,23 @@ def main() -> None:
     parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
     parser.add_argument("--weights", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--model", help="the name in requests; default: each server's first")
+    parser.add_argument("--book", type=Path, help="a text to cut the prompts from")
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=list(WORKLOADS))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path)
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
 
+    book = arguments.book and Book(arguments.book, arguments.weights)
     machine = roofline.measure()
     print(cpu_name(), machine, flush=True)
     figures = {}
     for name, _, command in (server.partition("=") for server in arguments.servers):
         with serve(command) as server:
             print(f"{name}: ready after {server.seconds_to_ready:.1f} s", flush=True)
-            figures[name] = measure(server, arguments.model, arguments.workloads, arguments.runs)
+            figures[name] = measure(
+                server, arguments.model, arguments.workloads, arguments.runs, book
+            )
         first_token_ms = {w: round(r.first_token_ms["p50"]) for w, r in figures[name].best.items()}
         print(f"  first token, ms: {first_token_ms}\n  resident MiB: {figures[name].resident_mib}")
 

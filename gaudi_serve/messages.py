@@ -13,6 +13,9 @@ from msgspec import Struct
 
 from gaudi_serve.buckets.shapes import Buckets, DecodeBucket, PrefillBucket
 
+# The worker holds the next plan while it runs one, so it never waits for the scheduler.
+MAX_PLANS_IN_FLIGHT = 2
+
 
 class FinishReason(StrEnum):
     STOP = "stop"
@@ -165,6 +168,9 @@ class StepPlan(Struct, frozen=True, tag=True):
 
     A plan is made before the previous one's tokens are known. So a decode names only its seat:
     the worker feeds back the token that it sampled, and skips a seat whose request has ended.
+
+    A decode yields several tokens if the worker guessed right. The plans in flight know nothing of
+    that, so a guess leaves room in the seat's blocks for one token of each.
     """
 
     number: int
@@ -227,9 +233,10 @@ class SeatFailure(Struct, frozen=True, array_like=True):
 
 class StepResult(Struct, frozen=True, omit_defaults=True, tag=True):
     number: int
-    tokens: list[SeatToken]
+    tokens: list[SeatToken]  # those of one seat lie together, in order
     scores: list[SeatScores] = []
     failures: list[SeatFailure] = []
     deferred: list[int] = []  # seats to preempt, since their grammar is still being compiled
+    num_guessed_tokens: int = 0
     num_compiles: int = 0  # during this step; after warm-up, any is a bug
     num_cpu_fallbacks: int = 0

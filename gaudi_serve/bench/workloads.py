@@ -1,7 +1,7 @@
 """What to send: how many requests, how long, and how many at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from random import Random
@@ -22,6 +22,7 @@ class Workload:
     requests: Sequence[Lengths]
     num_shared_tokens: int = 0  # every prompt starts with these, before its own
     rate: float | None = None  # Poisson arrivals a second; None is a closed loop
+    write: Callable[[int, Random], str] = prose  # a new text of so many tokens
 
     def resized(
         self, num_requests: int | None, num_clients: int | None, rate: float | None
@@ -33,8 +34,8 @@ class Workload:
         )
 
     def prompts(self, random: Random) -> list[str]:
-        shared = prose(self.num_shared_tokens, random)
-        return [shared + prose(lengths.num_prompt_tokens, random) for lengths in self.requests]
+        shared = self.write(self.num_shared_tokens, random)
+        return [shared + self.write(each.num_prompt_tokens, random) for each in self.requests]
 
 
 def _mixed_lengths(count: int) -> list[Lengths]:

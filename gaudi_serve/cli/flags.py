@@ -44,7 +44,7 @@ def setting_flags(
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = str
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         kind = bool
     elif get_origin(field.annotation) in (list, tuple, dict):
         kind = list[str]

@@ -33,6 +33,10 @@ class WorkerSettings(SettingsGroup):
     """The size of the KV cache on each card. Default: what is free. On the cpu device it is 512 MiB
     for each core, up to 4 GiB, or what one request of `max_model_len` needs if that is more."""
 
+    prompt_lookup: bool | None = None
+    """Speculative decoding, with guesses from a request's own text. It changes no output. Default:
+    on where it works, which is the cpu device with a model that has no experts."""
+
     @property
     def dtype_name(self) -> str:
         """`dtype` with auto resolved, as torch spells it."""

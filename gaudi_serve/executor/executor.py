@@ -5,6 +5,7 @@ from concurrent.futures import wait
 import numpy as np
 from msgspec.structs import replace
 
+from gaudi_serve.executor.guesses import share_rows
 from gaudi_serve.executor.inputs import Span, build_batch, build_sample_rows
 from gaudi_serve.executor.matchers import Matchers
 from gaudi_serve.executor.outputs import record_samples
@@ -32,7 +33,8 @@ class Executor:
         self._update_seats(plan)
         passes = self._passes(plan)
         pending = [self._start(spans, shape) for spans, shape in passes]
-        result = StepResult(plan.number, tokens=[])
+        num_guessed = sum([len(span.guesses) for spans, _ in passes for span in spans])
+        result = StepResult(plan.number, tokens=[], num_guessed_tokens=num_guessed)
         for (spans, _), samples in zip(passes, self._runner.device.fetch(pending), strict=True):
             record_samples(spans, samples, result)
 
@@ -71,7 +73,8 @@ class Executor:
             if not (seat := self._seats[number]).has_ended
         ]
         if not self.spec.static_shapes:
-            return [(decodes + chunks, None)] if decodes or chunks else []
+            spans = decodes + chunks if chunks else self._with_guesses(decodes)
+            return [(spans, None)] if spans else []
         passes: list[tuple[list[Span], Shape | None]] = []
         if chunks and plan.prefill_bucket:
             passes.append((chunks, Shape("prefill", *plan.prefill_bucket)))
@@ -79,10 +82,17 @@ class Executor:
             passes.append((decodes, Shape("decode", *plan.decode_bucket)))
         return passes
 
+    def _with_guesses(self, decodes: list[Span]) -> list[Span]:
+        num_spare = self._runner.num_guessing_rows - len(decodes)
+        if num_spare <= 0:
+            return decodes
+        shares = share_rows([span.seat.guess(num_spare) for span in decodes], num_spare)
+        return [span._replace(guesses=share) for span, share in zip(decodes, shares, strict=True)]
+
     def _start(self, spans: list[Span], shape: Shape | None) -> PendingSamples:
         hidden = self._runner.run(build_batch(spans, self._block_tables), shape)
         # An accelerator is still computing while the host works out the masks.
-        if compiling := {s.grammar for s, _, _ in spans if s.grammar and not s.matcher}:
+        if compiling := {s.grammar for s, *_ in spans if s.grammar and not s.matcher}:
             wait(compiling, _GRAMMAR_WAIT_S)
         rows = build_sample_rows(spans, self.checkpoint.vocab_size)
         return self._runner.device.sample(hidden, self._runner.model.head, rows)

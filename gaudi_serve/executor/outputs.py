@@ -13,15 +13,21 @@ def record_samples(spans: list[Span], samples: Samples, result: StepResult) -> N
     for span in spans:
         seat = span.seat
         first_row, end_row = end_row, end_row + span.num_rows
-        if NO_TOKEN in token_ids[first_row:end_row]:
+        last_row = end_row - len(span.guesses) - 1  # of those that count
+        for guess in span.guesses:
+            if token_ids[last_row] != guess or guess in seat.sampling.end_token_ids:
+                break
+            _record_token(seat, guess, samples, last_row, result)
+            last_row += 1
+        if NO_TOKEN in token_ids[first_row : last_row + 1]:
             _fail(seat, "the model produced a non-finite value", result)
             continue
         if scored := span.scored_token_ids:
             rows = range(first_row, first_row + len(scored))
             scores = [_logprobs(samples, row, seat.sampling.prompt_logprobs or 0) for row in rows]
             result.scores.append(SeatScores(seat.number, span.start + 1, scores))
-        if span.draws:
-            _record_token(seat, token_ids[end_row - 1], samples, end_row - 1, result)
+        if span.guesses or span.draws:
+            _record_token(seat, token_ids[last_row], samples, last_row, result)
         elif span.end == len(seat.token_ids):
             seat.has_ended = True
 

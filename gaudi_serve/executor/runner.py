@@ -36,6 +36,10 @@ class Runner:
         self._settings = settings
         self._options = _device_options(settings, device_type, self.checkpoint, rank)
         self.device = device_type(self._options)
+        # A device that needs no buckets still gets its steps in those that the user chose.
+        has_chosen_buckets = settings.model_fields_set & BucketSettings.model_fields.keys()
+        self._static_shapes = self.device.static_shapes or bool(has_chosen_buckets)
+        self.num_guessing_rows = self._count_guessing_rows()
         self._group = None
         if num_ranks > 1 and rendezvous:
             self._group = RankGroup(device_type.collective_backend, rank, num_ranks, rendezvous)
@@ -67,6 +71,20 @@ class Runner:
             group.announce_end()
             group.close()
 
+    def _count_guessing_rows(self) -> int:
+        """Guesses fill a pass of decodes up to so many rows."""
+        wanted = self._settings.prompt_lookup
+        # A bucket has one token of each request, and with experts more rows read more weights.
+        if self._static_shapes or self.checkpoint.architecture.experts:
+            num_rows = 1
+        else:
+            num_rows = min(self.device.num_free_rows, self._options.max_num_batched_tokens)
+        if wanted and num_rows == 1:
+            raise StartupError(
+                "prompt_lookup needs the cpu device, no experts in the model, and no bucket setting"
+            )
+        return 1 if wanted is False else num_rows
+
     def _warm_up(self, on_progress: Callable[[Progress], None]) -> WorkerSpec:
         if self.device.compiles_shapes:
             # The largest passes run on a cache of one block, so the real one leaves them room.
@@ -78,12 +96,10 @@ class Runner:
         self._allocate(limits.num_blocks)
         for shape in warm_up.with_progress(warm_up.shapes_for(self.device, buckets), on_progress):
             self._rehearse(shape)
-        # A device that needs no buckets still gets its steps in those that the user chose.
-        has_chosen_buckets = self._settings.model_fields_set & BucketSettings.model_fields.keys()
         return WorkerSpec(
             fingerprint=self._options.fingerprint,
             buckets=buckets,
-            static_shapes=self.device.static_shapes or bool(has_chosen_buckets),
+            static_shapes=self._static_shapes,
             long_context_start=self.checkpoint.long_context_start,
             **limits._asdict(),
         )

@@ -2,11 +2,16 @@
 
 from concurrent.futures import Future
 
+import numpy as np
 from llguidance import LLMatcher
 
 from gaudi_serve.executor.edits import TokenEdits
+from gaudi_serve.executor.guesses import Guess, History
 from gaudi_serve.kernels.interface import NO_ADAPTER
-from gaudi_serve.messages import Admission, FinishReason, WorkerSpec
+from gaudi_serve.kernels.sampling import noise_keys
+from gaudi_serve.messages import MAX_PLANS_IN_FLIGHT, Admission, FinishReason, WorkerSpec
+
+_KEYS_AT_ONCE = 128
 
 
 class Seat:
@@ -24,6 +29,9 @@ class Seat:
         self.draw = (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
         self.scores_prompt = sampling.prompt_logprobs is not None and not self.num_generated
         self._max_length = min(num_prompt_tokens + sampling.max_tokens, spec.max_model_len)
+        self._block_size = spec.block_size
+        self._history = History()
+        self._keys: dict[int, int] = {}  # by position
 
         # LongRoPE's table holds the short rows and then the long ones.
         long_start = spec.long_context_start
@@ -41,6 +49,13 @@ class Seat:
     def num_generated(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
 
+    def noise_key(self, position: int) -> int:
+        if position not in self._keys:
+            positions = np.arange(position, position + _KEYS_AT_ONCE, dtype=np.uint32)
+            keys = noise_keys(np.array([self.sampling.seed], np.uint32), positions)
+            self._keys = dict(enumerate(keys.tolist(), position))
+        return self._keys[position]
+
     def next_mask(self) -> bytes | None:
         """A bit for each token that the grammar allows next, if there is one and it is compiled."""
         if self.grammar and not self.matcher and self.grammar.done():
@@ -54,6 +69,14 @@ class Seat:
             is_complete = self.matcher is not None and self.matcher.is_stopped()
             self.edits.allow_end(is_complete or self.num_generated >= self.sampling.min_tokens)
         return self.edits
+
+    def guess(self, most: int) -> Guess:
+        """Nothing, if a draw's mask or edits depend on the token before it."""
+        room = self.num_blocks * self._block_size - (MAX_PLANS_IN_FLIGHT - 1)  # see `StepPlan`
+        most = min(most, min(room, self._max_length - 1) - len(self.token_ids))
+        if most <= 0 or self.grammar or self.edits:
+            return Guess(0, [])
+        return self._history.guess(self.token_ids, most)
 
     def append(self, token_id: int) -> FinishReason | None:
         """Take a sampled token, and say whether it is the last."""

@@ -199,6 +199,10 @@ class Device(Protocol):
     def default_cache_bytes(self) -> int | None:
         """None takes all the memory that is spare."""
 
+    @property
+    def num_free_rows(self) -> int:
+        """How many tokens a pass without a `Shape` computes in about the time of one."""
+
     def run(
         self, model: Callable[[Inputs], Activations], batch: Batch, shape: Shape | None
     ) -> Activations:

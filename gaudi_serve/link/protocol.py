@@ -14,7 +14,7 @@ from gaudi_serve.messages import (
     WorkerSpec,
 )
 
-VERSION = 1  # of this module and of `messages`
+VERSION = 2  # of this module and of `messages`
 
 # An empty message. Sending one is how either end learns that the connection has gone.
 PROBE = b""

@@ -115,6 +115,8 @@ def _request_series(tally: Tally) -> Iterator[Metric]:
         ("prefix_cache_queries", "Prompt tokens looked up in the cache.", tally.num_prefix_queries),
         ("prefix_cache_hits", "Prompt tokens found in the cache.", tally.num_prefix_hits),
         ("num_preemptions", "Times a request had to give up its blocks.", tally.num_preemptions),
+        ("spec_decode_num_draft_tokens", "Tokens guessed.", tally.num_guessed_tokens),
+        ("spec_decode_num_accepted_tokens", "Tokens guessed right.", tally.num_right_guesses),
     ):
         yield CounterMetricFamily(f"vllm:{name}", text, total)
     yield _counters(

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterable
 
-from gaudi_serve.messages import Admission, BlockGrant, Chunk, Event, Started, StepPlan
+from gaudi_serve.messages import (
+    MAX_PLANS_IN_FLIGHT,
+    Admission,
+    BlockGrant,
+    Chunk,
+    Event,
+    Started,
+    StepPlan,
+)
 from gaudi_serve.scheduler.passes import cut_decode, cut_prefill
 from gaudi_serve.scheduler.roster import Roster
 from gaudi_serve.scheduler.tally import Tally
 from gaudi_serve.scheduler.worker import Flight, Seat, Worker
-
-# The worker holds the next plan while it runs one, so it never waits for the scheduler.
-MAX_PLANS_IN_FLIGHT = 2
 
 
 class Planner:

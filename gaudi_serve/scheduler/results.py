@@ -92,11 +92,15 @@ class Results:
         block_size, emit = worker.spec.block_size, self._events.append
         previous_times = []
         num_events = len(self._events)
+        previous_seat = None
         for token in tokens:
             seat = seats[token.seat]
             if seat.is_released:
                 continue
-            job = seat.job
+            if seat is previous_seat:  # the token before was guessed, so its KV is there too
+                seat.num_planned += 1
+                self._tally.num_right_guesses += 1
+            previous_seat, job = seat, seat.job
             position = len(job.token_ids)
             job.token_ids.append(token.token_id)
             emit(Token(job.id, position, token.token_id, token.logprobs, token.finish_reason))

@@ -65,6 +65,8 @@ class Tally:
         self.num_prefix_queries = 0
         self.num_prefix_hits = 0
         self.num_preemptions = 0
+        self.num_guessed_tokens = 0
+        self.num_right_guesses = 0
         self.num_steps = 0
         self.num_compiles = 0
         self.num_cpu_fallbacks = 0
@@ -117,6 +119,7 @@ class Tally:
 
     def count_result(self, plan: StepPlan, result: StepResult) -> None:
         self.num_steps += 1
+        self.num_guessed_tokens += result.num_guessed_tokens
         self.num_compiles += result.num_compiles
         self.num_cpu_fallbacks += result.num_cpu_fallbacks
         self.step_tokens.observe(len(plan.decodes) + sum([c.num_tokens for c in plan.chunks]))

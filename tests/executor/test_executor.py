@@ -12,6 +12,7 @@ from gaudi_serve.buckets.shapes import DecodeBucket, PrefillBucket
 from gaudi_serve.config import EngineSettings
 from gaudi_serve.errors import StartupError
 from gaudi_serve.executor import open_executor
+from gaudi_serve.executor.guesses import Guess, History
 from gaudi_serve.grammar import Grammars
 from gaudi_serve.kernels.portable.device import PortableDevice
 from gaudi_serve.messages import Admission, BlockGrant, Chunk, Sampling, StepPlan
@@ -115,6 +116,22 @@ def test_a_non_finite_value_ends_only_its_own_request(executor, model):
     expected = reference_greedy(load_reference(model), PROMPT, 10)
     assert run(executor, admit(0, temperature=0), poisoned) == [expected, []]
     assert run(executor, admit(1, temperature=0)) == [expected]  # in the blocks that it wrote
+
+
+def test_right_guesses_go_no_further_than_the_request(model, monkeypatch):
+    answer = reference_greedy(load_reference(model), PROMPT, 20)
+
+    def foresee(_, token_ids, most):
+        return Guess(4, (PROMPT + answer)[len(token_ids) :][:most])
+
+    monkeypatch.setattr(History, "guess", foresee)
+    executor = open_tiny(model, device="cpu")
+    step(executor, [admit(0, temperature=0)])
+    assert len(step(executor, decodes=[0]).tokens) == executor._runner.num_guessing_rows > 1
+    for length in range(2, 10):
+        assert run(executor, admit(0, temperature=0, max_tokens=length)) == [answer[:length]]
+        stopping = admit(0, temperature=0, end_token_ids=(answer[length],))
+        assert run(executor, stopping) == [answer[: answer.index(answer[length]) + 1]]
 
 
 def test_a_slow_grammar_defers_its_seat_and_stalls_no_other(executor, monkeypatch):

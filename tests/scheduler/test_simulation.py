@@ -93,7 +93,7 @@ class Simulation:
         self.links, self.owners = [], {}
 
     def connect_worker(self):
-        link = Link(f"w{next(self.names)}", ToyWorker(self.spec))
+        link = Link(f"w{next(self.names)}", ToyWorker(self.spec, self.random.random() < 0.5))
         self.links.append(link)
         self.scheduler.add_worker(link.name, self.spec)
 
@@ -222,6 +222,7 @@ class Simulation:
             self.check_request(request, generation)
         tally = self.scheduler.tally
         self.seen.update(preemptions=tally.num_preemptions, hits=tally.num_prefix_hits)
+        self.seen.update(guesses=tally.num_right_guesses)
         return self.seen
 
     def check_request(self, request, generation):
@@ -257,6 +258,7 @@ def run_schedules(seeds, fault_rate):
 def test_every_request_ends_once_with_its_own_tokens_under_tight_memory():
     seen = run_schedules(range(600), fault_rate=0)
     assert min(seen["preemptions"], seen["hits"], seen["stop"], seen["length"], seen["error"]) > 100
+    assert seen["guesses"] > 100
 
 
 @pytest.mark.parametrize("fault_rate", [0.01, 0.04])

@@ -11,6 +11,7 @@ from gaudi_serve.buckets import build_buckets
 from gaudi_serve.buckets.shapes import ShapeLimits
 from gaudi_serve.config.scheduling import BucketSettings
 from gaudi_serve.messages import (
+    MAX_PLANS_IN_FLIGHT,
     FinishReason,
     Logprobs,
     SeatFailure,
@@ -93,8 +94,9 @@ class _Seat:
 
 
 class ToyWorker:
-    def __init__(self, spec):
+    def __init__(self, spec, guesses=False):
         self.spec = spec
+        self._guesses = guesses
         self._cache = {}
         self._seats = {}
         self._compiled_grammars = set()
@@ -125,7 +127,21 @@ class ToyWorker:
         result = StepResult(plan.number, [])
         for span in spans:
             self._compute(*span, result)
+            if self._guesses and span[0] in plan.decodes:
+                self._guess(span[0], result)
         return result
+
+    def _guess(self, number, result):
+        """Up to three guesses, of which those up to an odd token are right."""
+        seat, size = self._seats[number], self.spec.block_size
+        first = len(seat.token_ids) - 1
+        positions = range(first, min(first + 3, len(seat.blocks) * size - MAX_PLANS_IN_FLIGHT + 1))
+        for position in positions:
+            is_right = position + 1 == len(seat.token_ids) and seat.token_ids[-1] % 2 == 0
+            if is_right and not seat.has_ended:
+                self._compute(number, position, position + 1, result)
+            else:
+                self._cache[seat.blocks[position // size], position % size] = "a wrong guess"
 
     def _num_blocks(self, num_tokens):
         return -(-num_tokens // self.spec.block_size)
@@ -165,7 +181,8 @@ class ToyWorker:
         sampling, new_tokens = seat.admission.sampling, seat.token_ids[start:end]
         if CRASH in new_tokens:
             raise CrashError
-        assert seat.is_long == _is_long(seat.token_ids, self.spec)
+        # Guesses may run past the point where the scheduler admits a request anew.
+        assert seat.is_long == _is_long(seat.token_ids, self.spec) or self._guesses
 
         slots = [(seat.blocks[position // size], position % size) for position in range(end)]
         kv = _kv(seat.token_ids[:end], sampling, seat.is_long)

@@ -83,32 +83,13 @@ def value_panel(cache: Cache, block: int, kv_head: int, first_feature: int) -> P
 
 
 @dataclass(frozen=True, eq=False)
-class Clearing(Struct):
-    inputs: Inputs
-    caches: list[Cache]
-
-
-def clear(job: Clearing, task: int, _thread: Thread) -> int:
-    """Zeroes one layer's values in a block that a sequence begins to use.
-
-    Products read whole steps: old values would get the weight 0, but might be NaN.
-    """
-    layer, index = divmod(task, job.inputs.num_new_blocks[0])
-    cache = job.caches[layer]
-    for kv_head in range(cache.num_kv_heads):
-        values = value_panel(cache, job.inputs.new_blocks[index], kv_head, 0).data
-        for at in range(cache.value_depth * cache.head_size):
-            values[at] = 0
-    return 0
-
-
-@dataclass(frozen=True, eq=False)
 class Writing(Struct):
     inputs: Inputs
     heads: Heads
     qkv: Buffer
     rotation: Rotation
     cache: Cache
+    depth_multiple: int  # of attention's tile
 
 
 def write(job: Writing, task: int, _thread: Thread) -> int:
@@ -130,6 +111,9 @@ def write(job: Writing, task: int, _thread: Thread) -> int:
         rotate(job.rotation, qkv + key, inputs.rotary_rows[row], rotated)
         _put_value(job.cache, entry[BLOCK], kv_head, offset, qkv + value)
         _put_key(job.cache, entry[BLOCK], kv_head, offset, rotated)
+    # Products read whole steps: old values there would get the weight 0, but might be NaN.
+    end = offset + 1
+    _clear_values(job.cache, entry[BLOCK], kv_head, end, end + -end % job.depth_multiple)
     return 0
 
 
@@ -167,3 +151,14 @@ def _put_value(cache: Cache, block: int, kv_head: int, offset: int, value: Point
         prefetch_to_write(target + 2 * width)
         kept = load_words(target) & (1 << 8 * byte) - 1
         store_first(target, kept | bits, cache.head_size - feature)
+
+
+@inline
+def _clear_values(cache: Cache, block: int, kv_head: int, start: int, end: int) -> None:
+    """Those of the tokens from `start` to `end`. `_put_value` has cleared the rest of its word."""
+    size = item_bytes(cache.data)
+    for feature in range(0, cache.head_size, PANEL):
+        panel = value_panel(cache, block, kv_head, feature)
+        width = panel.step_words // size
+        for word in range((start * size + 3) // 4 * width, end * size // 4 * width):
+            pointer_to(np.int32, panel.data)[word] = 0

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from gaudi_serve.kernels.cpu.inputs import MAX_SPAN, Inputs
 from gaudi_serve.kernels.cpu.native.compiler import compiled
+from gaudi_serve.kernels.cpu.numbers import BFLOAT16
 from gaudi_serve.kernels.cpu.operations import CpuKernels
 from gaudi_serve.kernels.cpu.recording import Activations, Hidden, Recording, Replay
 from gaudi_serve.kernels.cpu.sampler import Head
@@ -18,7 +19,7 @@ class CpuDevice:
     static_shapes: ClassVar[bool] = False
     compiles_shapes: ClassVar[bool] = False
     collective_backend: ClassVar[str] = "gloo"
-    default_block_size: ClassVar[int] = 64
+    default_block_size: ClassVar[int] = 128  # attention reads longer runs of memory faster
     default_max_num_batched_tokens: ClassVar[int] = 512
 
     def __init__(self, options: DeviceOptions) -> None:
@@ -36,6 +37,11 @@ class CpuDevice:
     def default_cache_bytes(self) -> int:
         """All of it is resident, and more cores serve more requests at once."""
         return min(usable_cores() * 2**29, 4 * 2**30)
+
+    @property
+    def num_free_rows(self) -> int:
+        """As many as a core multiplies while it reads the weights, if it has memory to itself."""
+        return 8 if self.kernels.operand is BFLOAT16 else 4
 
     def run(
         self, model: Callable[[Recording], Activations], batch: Batch, shape: Shape | None = None

@@ -7,10 +7,11 @@ A sequence's context is cut into *spans* of whole blocks, at fixed positions. A 
 queries that read the same keys and values together:
 
 - neighbouring tokens of a prompt visit all their spans, one after another;
-- a sequence's lone token visits each span apart, so that cores can share a long context, and with
-  the lone tokens of other sequences that have the same blocks there, so that a prefix is read once.
+- a *decode* visits each span apart, so that cores can share a long context, and with the decodes of
+  other sequences that have the same blocks there, so that a prefix is read once. It is a sequence's
+  lone token, or its few tokens if the whole batch has few more tokens than sequences.
 
-A visit leaves each query's result in a *slot*. A lone token has one for each span.
+A decode's token has a *slot* for each span, where the visit leaves its result.
 """
 
 from dataclasses import dataclass
@@ -50,8 +51,6 @@ class Inputs(Struct):
     starts: Pointer  # [sequences + 1], in tokens
     block_tables: Pointer  # [sequences, max_blocks]
     # `plan` fills the rest.
-    num_new_blocks: Pointer
-    new_blocks: Pointer  # those whose first token is in this batch
     num_writes: Pointer
     writes: Pointer  # [writes, WRITE_FIELDS]: the new tokens of one block
     num_visits: Pointer
@@ -60,8 +59,8 @@ class Inputs(Struct):
     first_slots: Pointer  # [rows]
     num_slots: Pointer  # [rows]
     num_reads: Pointer
-    reads: Pointer  # the first blocks that lone tokens visit, for `lookahead`
-    next_starts: Pointer  # [sequences]: where a lone token's next visit starts
+    reads: Pointer  # the first blocks that decodes visit, for `lookahead`
+    next_starts: Pointer  # [sequences]: where a decode's next visit starts
 
     @classmethod
     def empty(cls, options: DeviceOptions, num_rows: int) -> "Inputs":
@@ -70,7 +69,8 @@ class Inputs(Struct):
 
         span = MAX_SPAN // options.block_size * options.block_size
         max_blocks = -(-options.max_model_len // options.block_size)
-        max_slots = num_rows + options.max_num_seqs * -(-options.max_model_len // span)
+        max_spans = -(-options.max_model_len // span)
+        max_slots = num_rows + (options.max_num_seqs + MAX_VISITORS) * max_spans
         return cls(
             options.block_size,
             span,
@@ -85,8 +85,6 @@ class Inputs(Struct):
             num_sequences=counter(),
             starts=integers(options.max_num_seqs + 1),
             block_tables=integers(options.max_num_seqs, max_blocks),
-            num_new_blocks=counter(),
-            new_blocks=integers(num_rows),
             num_writes=counter(),
             writes=integers(num_rows, WRITE_FIELDS),
             num_visits=counter(),
@@ -102,7 +100,8 @@ class Inputs(Struct):
     def fill(self, batch: Batch, *, with_adapters: bool) -> NDArray[np.int64]:
         """Says which of the output tokens each of the first rows is."""
         num_tokens, num_outputs = len(batch.token_ids), len(batch.output_tokens)
-        outputs = order = np.arange(num_tokens)
+        outputs = np.arange(num_tokens)
+        order: slice | NDArray[np.int64] = slice(num_tokens)
         if with_adapters or num_outputs < num_tokens:
             unsampled = np.ones(num_tokens, np.bool_)
             unsampled[batch.output_tokens] = False
@@ -119,7 +118,7 @@ class Inputs(Struct):
         for rows, count in ((self.all_rows, num_tokens), (self.output_rows, num_outputs)):
             rows.resize(count)
             if with_adapters:
-                rows.adapter_runs.fill(_adapter_runs(batch.adapters[order[:count]]))
+                rows.adapter_runs.fill(_adapter_runs(batch.adapters[order][:count]))
         return outputs
 
 
@@ -140,23 +139,24 @@ def blocks_of(inputs: Inputs, sequence: int, position: int) -> Pointer:
 
 
 def plan(inputs: Inputs, _task: int, _thread: Thread) -> int:
-    inputs.num_new_blocks[0] = inputs.num_writes[0] = 0
-    inputs.num_visits[0] = inputs.num_reads[0] = num_slots = 0
+    inputs.num_writes[0] = inputs.num_visits[0] = inputs.num_reads[0] = num_slots = 0
+    has_few_extras = inputs.all_rows.count[0] - inputs.num_sequences[0] < MAX_VISITORS
     for sequence in range(inputs.num_sequences[0]):
         first, end = inputs.starts[sequence], inputs.starts[sequence + 1]
+        is_decode = has_few_extras or end - first == 1
         _plan_writes(inputs, sequence)
         for token in range(first, end):
             row = inputs.token_rows[token]
-            count = inputs.positions[row] // inputs.span + 1 if end - first == 1 else 1
+            count = inputs.positions[row] // inputs.span + 1 if is_decode else 1
             inputs.first_slots[row], inputs.num_slots[row] = num_slots, count
             num_slots += count
-        inputs.next_starts[sequence] = 0 if end - first == 1 else -1
-        for token in range(first, end if end - first > 1 else first):
+        inputs.next_starts[sequence] = 0 if is_decode else -1
+        for token in range(first, first if is_decode else end):
             if (token - first) % MAX_VISITORS == 0:
                 _begin_visit(inputs, sequence, 0)
             _join_visit(inputs, token, inputs.max_blocks * inputs.block_size)
     for sequence in range(inputs.num_sequences[0]):
-        _plan_lone_token(inputs, sequence)
+        _plan_decode(inputs, sequence)
     return 0
 
 
@@ -175,24 +175,25 @@ def _plan_writes(inputs: Inputs, sequence: int) -> None:
         write[NUM_TOKENS] = min(end - token, inputs.block_size - position % inputs.block_size)
         inputs.num_writes[0] += 1
         token += write[NUM_TOKENS]
-        if position % inputs.block_size == 0:
-            inputs.new_blocks[inputs.num_new_blocks[0]] = write[BLOCK]
-            inputs.num_new_blocks[0] += 1
 
 
 @inline
-def _plan_lone_token(inputs: Inputs, sequence: int) -> None:
+def _plan_decode(inputs: Inputs, sequence: int) -> None:
     """Earlier sequences may have taken it along on its first visits."""
-    token = inputs.starts[sequence]
     if inputs.next_starts[sequence] < 0:
         return
-    for start in range(inputs.next_starts[sequence], _position(inputs, token) + 1, inputs.span):
+    last = _position(inputs, inputs.starts[sequence + 1] - 1)
+    for start in range(inputs.next_starts[sequence], last + 1, inputs.span):
         visit = _begin_visit(inputs, sequence, start)
         for other in range(sequence, inputs.num_sequences[0]):
+            tokens = range(inputs.starts[other], inputs.starts[other + 1])
             if visit[NUM_QUERIES] == MAX_VISITORS:
                 break
-            if other == sequence or _shares_span(inputs, sequence, other, start):
-                _join_visit(inputs, inputs.starts[other], start + inputs.span)
+            fits = visit[NUM_QUERIES] + len(tokens) <= MAX_VISITORS
+            if other == sequence or (fits and _shares_span(inputs, sequence, other, start)):
+                for token in tokens:
+                    if _position(inputs, token) >= start:
+                        _join_visit(inputs, token, start + inputs.span)
                 inputs.next_starts[other] = start + inputs.span
         for position in range(start, visit[END], inputs.block_size):
             if inputs.num_reads[0] < _MAX_READS:

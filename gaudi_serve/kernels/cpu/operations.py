@@ -246,7 +246,11 @@ class _Attention:
     def __call__(self, qkv: Activations, recording: Recording) -> Activations:
         spec, heads, inputs = self._spec, self._heads, recording.inputs
         qkv, operand = recording.settle(qkv, FLOAT32), self._kernels.operand
-        recording.add_cache_write(cache.Writing(inputs, heads, qkv.buffer, self._keys, self._cache))
+        recording.add_cache_write(
+            cache.Writing(
+                inputs, heads, qkv.buffer, self._keys, self._cache, self._tile.depth_multiple
+            )
+        )
         shape = (inputs.max_slots, spec.num_heads, heads.stride + STATE_EXTRA)
         if shape not in recording.scratch:
             recording.scratch[shape] = memory.reserve(shape, FLOAT32)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet
-from gaudi_serve.kernels.cpu.cache import Cache, Clearing, Writing, clear, write
+from gaudi_serve.kernels.cpu.cache import Writing, write
 from gaudi_serve.kernels.cpu.inputs import Inputs, plan
 from gaudi_serve.kernels.cpu.lookahead import NOTHING_AHEAD, Lookahead
 from gaudi_serve.kernels.cpu.matrices import Matrix
@@ -38,7 +38,7 @@ class Recording:
     def __init__(self, inputs: Inputs, num_attentions: int | None) -> None:
         self.inputs = inputs
         self.rows = inputs.all_rows  # those that the stages from here on compute
-        self.caches: list[Cache] = []
+        self.num_attentions = 0
         self._last_attention = num_attentions
         self._parts: list[Any] = []  # stages, and calls of collectives
         self._free: defaultdict[tuple, list[Buffer]] = defaultdict(list)
@@ -62,8 +62,8 @@ class Recording:
     def add_cache_write(self, job: Writing) -> None:
         """After the last one, no token can change the result of another."""
         self.add(Stage(write, job, self.inputs.num_writes, job.heads.num_kv_heads))
-        self.caches.append(job.cache)
-        if len(self.caches) == self._last_attention:
+        self.num_attentions += 1
+        if self.num_attentions == self._last_attention:
             self.rows = self.inputs.output_rows
 
     def add_all_reduce(self, buffer: Buffer) -> None:
@@ -99,17 +99,11 @@ class Recording:
 
     def compile(self) -> list[Callable[[], None]]:
         """Everything between two collectives is one call."""
-        inputs, caches = self.inputs, self.caches
-        everything: list[Any] = [Stage(plan, inputs)]
-        if caches:
-            everything.append(
-                Stage(clear, Clearing(inputs, caches), inputs.num_new_blocks, len(caches))
-            )
-        everything += self._parts
+        everything: list[Any] = [Stage(plan, self.inputs), *self._parts]
         calls: list[Callable[[], None]] = []
         for is_stage, parts in groupby(everything, lambda part: isinstance(part, Stage)):
             if is_stage:
-                calls.append(Program(_with_lookahead(list(parts), inputs)).run)
+                calls.append(Program(_with_lookahead(list(parts), self.inputs)).run)
             else:
                 calls.extend(parts)
         return calls
@@ -151,7 +145,7 @@ class Replay:
     ) -> None:
         rehearsal = Recording(inputs, None)  # only to learn which attention is the last
         model(rehearsal)
-        recording = Recording(inputs, len(rehearsal.caches))
+        recording = Recording(inputs, rehearsal.num_attentions)
         self.model = model
         self.result = recording.settle(model(recording), dtype).buffer
         self.calls = recording.compile()

@@ -32,6 +32,7 @@ class PortableDevice:
     default_block_size: ClassVar[int] = 32
     default_max_num_batched_tokens: ClassVar[int] = 256
     default_cache_bytes: int | None = 4 * 2**30
+    num_free_rows = 1
     sampler_widths: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32)
 
     def __init__(self, options: DeviceOptions) -> None:

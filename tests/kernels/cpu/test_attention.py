@@ -59,8 +59,11 @@ def test_any_chunks_equal_portable_and_each_other(dtype, name):
     ours, portable = both_rigs(options, table_for(spec), builder(spec, len(blocks)))
     whole = in_chunks(ours, range(LENGTH), [LENGTH], blocks)
     assert_close(whole, in_chunks(portable, range(LENGTH), [LENGTH], blocks), dtype)
-    sizes = [1, 1, 3, 249, 1, 1, 1, 1, 37, 216, 1, 1, 86, 1]
-    assert torch.equal(in_chunks(ours, range(LENGTH), sizes, blocks[::-1]), whole)
+    for sizes in (
+        [1, 1, 3, 249, 1, 1, 1, 1, 37, 216, 1, 1, 86, 1],
+        [250, 5, 3, 245, 16, 17, 2, 62],
+    ):
+        assert torch.equal(in_chunks(ours, range(LENGTH), sizes, blocks[::-1]), whole)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +126,13 @@ def test_sharing_a_prefix_changes_no_bit(dtype):
     inputs = rig.device._inputs
     assert inputs.num_visits[0] == 3 + 2 + 4 + len(chunks)  # first spans, second spans, the rest
     alone = [rig(batch_of([chunk], [table])) for chunk, table in zip(chunks, tables, strict=True)]
+    assert torch.equal(together, torch.cat(alone))
+
+    # With guesses: the third would overfill the first two's visit, but the fourth fits.
+    chunks = [(range(size), 513) for size in (9, 5, 4, 1)]
+    together = rig(batch_of(chunks, tables[:4]))
+    assert inputs.num_visits[0] == 2 + 2 + len(chunks)
+    alone = [rig(batch_of([chunk], [table])) for chunk, table in zip(chunks, tables, strict=False)]
     assert torch.equal(together, torch.cat(alone))
 
 
