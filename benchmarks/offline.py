@@ -5,8 +5,11 @@ python -m benchmarks.offline batch single --set dtype=float32
 
 import argparse
 import time
+from dataclasses import replace
+from pathlib import Path
 from random import Random
 
+from benchmarks.book import Book
 from gaudi_serve import Pipeline, SamplingParams
 from gaudi_serve.bench.workloads import WORKLOADS, Workload
 
@@ -26,11 +29,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--book", type=Path, help="a text to cut the prompts from")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     settings = dict(setting.split("=", 1) for setting in arguments.set)
     for workload in map(WORKLOADS.get, arguments.workloads):
+        if arguments.book:
+            workload = replace(workload, write=Book(arguments.book, arguments.model).passage)
         with Pipeline(arguments.model, max_num_seqs=workload.num_clients, **settings) as pipeline:
             best = max(tokens_per_second(pipeline, workload) for _ in range(arguments.runs))
         print(f"{workload.name}: {best:.1f} tokens/s")

@@ -7,8 +7,7 @@ token, the next row's draw is the one that the next step would have made.
 
 from typing import NamedTuple
 
-_LONGEST_MATCH = 4  # from here on, most guesses are right
-_TOKENS_FOR_EACH_MATCHED = 2
+_LONGEST_MATCH = 8
 
 
 class Guess(NamedTuple):
@@ -32,19 +31,23 @@ class History:
                 break
             num_matched += 1
             end = start + num_matched
-        if num_matched < _LONGEST_MATCH:
-            most = min(most, _TOKENS_FOR_EACH_MATCHED * num_matched)
         # A match that runs into the end of the text goes on repeating.
-        following = token_ids[end : end + most]
+        following = token_ids[end : end + most] if num_matched else []
         return Guess(num_matched, (following * most)[:most])
 
 
 def share_rows(guesses: list[Guess], num_rows: int) -> list[list[int]]:
-    """Cuts guesses to so many tokens in all. Those that are likeliest to be right stay."""
+    """Cuts guesses to so many tokens in all. Those that are likeliest to be right stay.
+
+    A token's odds about double with each one matched, and halve with each one guessed before it.
+    It saves a request's share of a step, so twice the requests need twice the odds.
+    """
+    least_lead = len(guesses).bit_length() - 1
     ranked = sorted(
         (depth - guess.num_matched, index)
         for index, guess in enumerate(guesses)
         for depth in range(len(guess.token_ids))
+        if guess.num_matched - depth >= least_lead
     )
     kept = [index for _, index in ranked[:num_rows]]
     return [guess.token_ids[: kept.count(index)] for index, guess in enumerate(guesses)]

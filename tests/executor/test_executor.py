@@ -122,7 +122,7 @@ def test_right_guesses_go_no_further_than_the_request(model, monkeypatch):
     answer = reference_greedy(load_reference(model), PROMPT, 20)
 
     def foresee(_, token_ids, most):
-        return Guess(4, (PROMPT + answer)[len(token_ids) :][:most])
+        return Guess(8, (PROMPT + answer)[len(token_ids) :][:most])
 
     monkeypatch.setattr(History, "guess", foresee)
     executor = open_tiny(model, device="cpu")

@@ -25,25 +25,29 @@ def test_a_guess_follows_the_latest_of_the_longest_matches():
     for _ in range(100):
         history, tokens = History(), []
         for _ in range(30):
-            tokens += random.choices([0, 1, 0xD800, 262_143], k=random.randint(1, 3))
+            tokens += random.choices([0, 1, 0xD800, 262_143], [9, 2, 1, 1], k=random.randint(1, 3))
             matches = [
                 (size, end)
-                for size in range(1, 5)
+                for size in range(1, 9)
                 for end in range(size, len(tokens))
                 if tokens[end - size : end] == tokens[-size:]
             ]
             size, end = max(matches, default=(0, 0))
             continued = tokens[:]
-            for index in range(7 if size == 4 else 2 * size):
+            for index in range(7 if size else 0):
                 continued.append(continued[end + index])
             assert history.guess(tokens, 7) == (size, continued[len(tokens) :])
 
 
 def test_rows_go_to_the_longer_matches_first():
-    guesses = [Guess(1, [1, 2]), Guess(4, [3, 4, 5, 6, 7]), Guess(0, []), Guess(2, [8])]
+    guesses = [Guess(1, [1, 2, 3]), Guess(5, [3, 4, 5, 6, 7]), Guess(0, []), Guess(3, [8])]
     assert share_rows(guesses, 2) == [[], [3, 4], [], []]
-    assert share_rows(guesses, 6) == [[1], [3, 4, 5, 6], [], [8]]
-    assert share_rows(guesses, 9) == [guess.token_ids for guess in guesses]
+    assert share_rows(guesses, 4) == [[], [3, 4, 5], [], [8]]
+
+
+def test_a_crowd_takes_only_likely_guesses():
+    weak = Guess(1, [1, 2, 3])
+    assert [share_rows([weak] * count, 99)[0] for count in (1, 2, 4)] == [[1, 2], [1], []]
 
 
 def test_tokens_and_logprobs_keep_every_bit():

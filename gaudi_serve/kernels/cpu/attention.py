@@ -81,6 +81,7 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
         queries = _gather(job, visit, kv_head, first)
         if queries.size == 0:
             continue
+        _prefetch_queries(job, task + 1)
         oldest = np.int64(inputs.max_blocks * inputs.block_size)
         for query in range(queries.size):
             oldest = min(oldest, _entry(queries, query)[_POSITION] + 1 - job.window)
@@ -95,6 +96,15 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
             if present(out):
                 divide(state, job.heads.stride, out, job.heads.size)
     return 0
+
+
+@inline
+def _prefetch_queries(job: Attending, task: int) -> None:
+    index, kv_head = divmod(task, job.heads.num_kv_heads)
+    if index < job.inputs.num_visits[0]:
+        visit, width = job.inputs.visits + index * VISIT_FIELDS, job.heads.group * job.heads.size
+        for visitor in range(visit[FIRST_QUERY], visit[FIRST_QUERY] + visit[NUM_QUERIES]):
+            prefetch_all(row_of(job.qkv, job.inputs.queries[visitor]) + kv_head * width, width)
 
 
 @inline
@@ -134,16 +144,12 @@ def _gather(job: Attending, visit: Pointer, kv_head: int, first: int) -> _Querie
     inputs, heads, count = job.inputs, job.heads, 0
     values, table = stack(job.out.data, _HEADS_SIZE), stack(np.int64, _TABLE_SIZE)
     own_states = stack(FLOAT32, _HEADS_SIZE)
-    to_next_task = heads.group * heads.size
-    if kv_head + 1 == heads.num_kv_heads:
-        to_next_task = visit[NUM_QUERIES] * job.qkv.stride - kv_head * to_next_task
     for index in range(first, min(first + _MAX_QUERIES, visit[NUM_QUERIES] * heads.group)):
         visitor, member = divmod(index, heads.group)
         row, head = inputs.queries[visit[FIRST_QUERY] + visitor], kv_head * heads.group + member
         if row >= job.rows.count[0]:
             continue
         query, entry = row_of(job.qkv, row) + head * heads.size, table + count * _QUERY_FIELDS
-        prefetch_all(query + to_next_task, heads.size)
         rotate(job.rotation, query, inputs.rotary_rows[row], values + count * heads.stride)
         if inputs.num_slots[row] == 1:
             state = own_states + count * (heads.stride + STATE_EXTRA)

@@ -41,7 +41,7 @@ class CpuDevice:
     @property
     def num_free_rows(self) -> int:
         """As many as a core multiplies while it reads the weights, if it has memory to itself."""
-        return 8 if self.kernels.operand is BFLOAT16 else 4
+        return 8 if self.kernels.operand is BFLOAT16 else 2
 
     def run(
         self, model: Callable[[Recording], Activations], batch: Batch, shape: Shape | None = None
