@@ -13,5 +13,8 @@ class Book:
         self._token_ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def passage(self, num_tokens: int, random: Random) -> str:
-        start = random.randrange(len(self._token_ids) - num_tokens)
-        return self._tokenizer.decode(self._token_ids[start : start + num_tokens])
+        while True:
+            start = random.randrange(len(self._token_ids) - num_tokens)
+            text = self._tokenizer.decode(self._token_ids[start : start + num_tokens])
+            if text[:1] in ("", " "):  # or it could merge with the last token of a shared prefix
+                return text

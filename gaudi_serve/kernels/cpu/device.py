@@ -19,7 +19,7 @@ class CpuDevice:
     static_shapes: ClassVar[bool] = False
     compiles_shapes: ClassVar[bool] = False
     collective_backend: ClassVar[str] = "gloo"
-    default_block_size: ClassVar[int] = 128  # attention reads longer runs of memory faster
+    default_block_size: ClassVar[int] = 64
     default_max_num_batched_tokens: ClassVar[int] = 512
 
     def __init__(self, options: DeviceOptions) -> None:
