@@ -170,7 +170,8 @@ class StepPlan(Struct, frozen=True, tag=True):
     the worker feeds back the token that it sampled, and skips a seat whose request has ended.
 
     A decode yields several tokens if the worker guessed right. The plans in flight know nothing of
-    that, so a guess leaves room in the seat's blocks for one token of each.
+    that, so a guess leaves room for one token of each: in the seat's blocks, and before
+    `long_context_start`.
     """
 
     number: int

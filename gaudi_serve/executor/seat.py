@@ -36,6 +36,8 @@ class Seat:
         # LongRoPE's table holds the short rows and then the long ones.
         long_start = spec.long_context_start
         self.first_rotary_row = long_start if long_start and len(self.token_ids) > long_start else 0
+        # A short request is admitted anew before it computes the first long position.
+        self._end = long_start if long_start and not self.first_rotary_row else spec.max_model_len
 
         self.grammar = grammar
         self.matcher: LLMatcher | None = None
@@ -72,7 +74,8 @@ class Seat:
 
     def guess(self, most: int) -> Guess:
         """Nothing, if a draw's mask or edits depend on the token before it."""
-        room = self.num_blocks * self._block_size - (MAX_PLANS_IN_FLIGHT - 1)  # see `StepPlan`
+        room = min(self.num_blocks * self._block_size, self._end)
+        room -= MAX_PLANS_IN_FLIGHT - 1  # see `StepPlan`
         most = min(most, min(room, self._max_length - 1) - len(self.token_ids))
         if most <= 0 or self.grammar or self.edits:
             return Guess(0, [])

@@ -8,7 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from gaudi_serve import Pipeline, SamplingParams
 from gaudi_serve.errors import StartupError
 from gaudi_serve.executor.guesses import Guess, History, share_rows
+from gaudi_serve.executor.seat import Seat
+from gaudi_serve.messages import Admission, Sampling
 from tests.support.checkpoints import load_reference, reference_greedy, save_checkpoint
+from tests.support.toy_worker import toy_spec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS = "".join(f"Row {n} of the table has a name and a price.\n" for n in range(1, 20))
@@ -48,6 +51,14 @@ def test_rows_go_to_the_longer_matches_first():
 def test_a_crowd_takes_only_likely_guesses():
     weak = Guess(1, [1, 2, 3])
     assert [share_rows([weak] * count, 99)[0] for count in (1, 2, 4)] == [[1, 2], [1], []]
+
+
+@pytest.mark.parametrize(("length", "num_guessed"), [(10, 3), (13, 0), (14, 0), (15, 7)])
+def test_guesses_stop_short_of_the_long_rotation(length, num_guessed):
+    admission = Admission(0, [1] * length, length, Sampling(max_tokens=30, seed=0))
+    seat = Seat(admission, toy_spec(long_context_start=14), None)
+    seat.num_blocks = 16
+    assert len(seat.guess(7).token_ids) == num_guessed
 
 
 def test_tokens_and_logprobs_keep_every_bit():

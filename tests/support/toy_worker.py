@@ -135,8 +135,10 @@ class ToyWorker:
         """Up to three guesses, of which those up to an odd token are right."""
         seat, size = self._seats[number], self.spec.block_size
         first = len(seat.token_ids) - 1
-        positions = range(first, min(first + 3, len(seat.blocks) * size - MAX_PLANS_IN_FLIGHT + 1))
-        for position in positions:
+        room = len(seat.blocks) * size
+        if self.spec.long_context_start and not seat.is_long:
+            room = min(room, self.spec.long_context_start)
+        for position in range(first, min(first + 3, room - MAX_PLANS_IN_FLIGHT + 1)):
             is_right = position + 1 == len(seat.token_ids) and seat.token_ids[-1] % 2 == 0
             if is_right and not seat.has_ended:
                 self._compute(number, position, position + 1, result)
@@ -181,8 +183,7 @@ class ToyWorker:
         sampling, new_tokens = seat.admission.sampling, seat.token_ids[start:end]
         if CRASH in new_tokens:
             raise CrashError
-        # Guesses may run past the point where the scheduler admits a request anew.
-        assert seat.is_long == _is_long(seat.token_ids, self.spec) or self._guesses
+        assert seat.is_long == _is_long(seat.token_ids, self.spec)
 
         slots = [(seat.blocks[position // size], position % size) for position in range(end)]
         kv = _kv(seat.token_ids[:end], sampling, seat.is_long)
