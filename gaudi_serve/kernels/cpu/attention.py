@@ -26,6 +26,7 @@ from gaudi_serve.kernels.cpu.inputs import (
     blocks_of,
 )
 from gaudi_serve.kernels.cpu.native.compiler import inline
+from gaudi_serve.kernels.cpu.native.offers import TAKEN, offer, retract
 from gaudi_serve.kernels.cpu.native.pointers import Pointer, address, pointer_to, present, stack
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
@@ -73,7 +74,7 @@ class _Span(NamedTuple):
     length: int
 
 
-def attend(job: Attending, task: int, _thread: Thread) -> int:
+def attend(job: Attending, task: int, thread: Thread) -> int:
     inputs = job.inputs
     index, kv_head = divmod(task, job.heads.num_kv_heads)
     visit = inputs.visits + index * VISIT_FIELDS
@@ -89,7 +90,13 @@ def attend(job: Attending, task: int, _thread: Thread) -> int:
         for start in range(begin, visit[END], inputs.span):
             span = _span(inputs, visit, kv_head, start)
             then = _next_keys(job, task, start + inputs.span)
-            _attend_span(job, queries, span, then, start == begin)
+            offer(thread.desk)
+            results = _attend_span(job, queries, span, then)
+            if not retract(thread.desk):
+                return TAKEN
+            for query in range(queries.size):
+                state = pointer_to(FLOAT32, _entry(queries, query)[_STATE])
+                fold(state, results.data + query * results.stride, job.heads.stride, start == begin)
         for query in range(queries.size):
             entry = _entry(queries, query)
             state, out = pointer_to(FLOAT32, entry[_STATE]), pointer_to(job.out.data, entry[_OUT])
@@ -166,7 +173,7 @@ def _gather(job: Attending, visit: Pointer, kv_head: int, first: int) -> _Querie
 
 
 @inline
-def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel, fresh: bool) -> None:
+def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel) -> Rows:
     size = job.heads.stride
     scores = Rows(stack(FLOAT32, _SCORES_SIZE), _SPAN_STRIDE)
     weights = Rows(stack(job.out.data, _SCORES_SIZE), _SPAN_STRIDE)
@@ -180,9 +187,7 @@ def _attend_span(job: Attending, queries: _Queries, span: _Span, then: Panel, fr
         for at in range(0, job.tile.depth_multiple, LANES):  # products read whole steps
             store(target + (span.length + at), floats(0))
     _mix(job, weights, queries.size, span, then, results)
-    for query in range(queries.size):
-        state = pointer_to(FLOAT32, _entry(queries, query)[_STATE])
-        fold(state, results.data + query * results.stride, size, fresh)
+    return results
 
 
 @inline

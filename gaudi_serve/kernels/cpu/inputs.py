@@ -31,6 +31,7 @@ from gaudi_serve.kernels.interface import NO_ADAPTER, Batch, DeviceOptions
 MAX_SPAN = 256
 MAX_VISITORS = 16
 _MAX_READS = 1 << 14
+_FEW_VISITORS = 4  # with more, a visit has time to prefetch its own blocks
 FIRST_QUERY, NUM_QUERIES, SEQUENCE, START, END, VISIT_FIELDS = range(6)
 FIRST_TOKEN, NUM_TOKENS, BLOCK, WRITE_FIELDS = range(4)
 
@@ -195,7 +196,8 @@ def _plan_decode(inputs: Inputs, sequence: int) -> None:
                     if _position(inputs, token) >= start:
                         _join_visit(inputs, token, start + inputs.span)
                 inputs.next_starts[other] = start + inputs.span
-        for position in range(start, visit[END], inputs.block_size):
+        end = start if visit[NUM_QUERIES] > _FEW_VISITORS else visit[END]
+        for position in range(start, end, inputs.block_size):
             if inputs.num_reads[0] < _MAX_READS:
                 inputs.reads[inputs.num_reads[0]] = blocks_of(inputs, sequence, position)[0]
                 inputs.num_reads[0] += 1

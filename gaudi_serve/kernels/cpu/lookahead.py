@@ -18,9 +18,9 @@ from gaudi_serve.kernels.cpu.native.compiler import inline
 from gaudi_serve.kernels.cpu.native.pointers import Pointer, present
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.threads import Thread, share_start
-from gaudi_serve.kernels.cpu.tiles import Ahead, soon
+from gaudi_serve.kernels.cpu.tiles import Ahead, Detour, soon
 
-_BUSY_ROWS = 16  # with so few, a product keeps memory busy by itself
+_BUSY_ROWS = 10  # with so few, a product keeps memory busy by itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,30 +31,32 @@ class Lookahead(Struct):
     block_bytes: int
     blocks: Pointer  # those that it will read, in the order of its tasks
     num_blocks: Pointer
-    num_earlier_panels: int  # in the products since the last attention
-    num_panels: int  # in all products from there to the next
-    panel_bytes: int  # their mean
+    earlier_part: float  # of the arithmetic between two attentions: what earlier products do
+    part: float  # and what this one does
+    panel_bytes: int
 
     def before_product(self, matrix: Matrix) -> "Lookahead":
         return replace(self, next_starts=matrix.starts, num_next_panels=matrix.num_panels)
 
     def before_attention(
-        self, cache: Cache, inputs: Inputs, earlier: list[Matrix], matrices: list[Matrix]
+        self, cache: Cache, inputs: Inputs, matrices: list[Matrix], place: int
     ) -> "Lookahead":
-        num_panels = sum(matrix.num_panels for matrix in matrices)
+        sizes = [matrix.words.nbytes for matrix in matrices]
         return replace(
             self,
             cache_address=cache.data.ctypes.data,
             block_bytes=cache.data[0].nbytes,
             blocks=inputs.reads,
             num_blocks=inputs.num_reads,
-            num_earlier_panels=sum(matrix.num_panels for matrix in earlier),
-            num_panels=num_panels,
-            panel_bytes=sum(matrix.words.nbytes for matrix in matrices) // num_panels,
+            earlier_part=sum(sizes[:place]) / sum(sizes),
+            part=sizes[place] / sum(sizes),
+            panel_bytes=sizes[place] // matrices[place].num_panels,
         )
 
 
-NOTHING_AHEAD = Lookahead(np.empty(0, np.int64), 0, 0, 0, np.empty(0, np.int32), counter(), 0, 0, 0)
+NOTHING_AHEAD = Lookahead(
+    np.empty(0, np.int64), 0, 0, 0, np.empty(0, np.int32), counter(), 0.0, 1.0, 0
+)
 
 
 @inline
@@ -76,20 +78,34 @@ def look_ahead(
         ahead = extent(plan.next_starts, first % plan.num_next_panels)
     else:
         ahead = soon(matrices[0].starts[0], 0)
-    spare_bytes = plan.panel_bytes * (runs.table[NUM_ROWS] - _BUSY_ROWS) // _BUSY_ROWS
-    if spare_bytes <= 0:
-        return ahead
-    first_block = share_start(plan.num_blocks[0], thread.index, thread)
-    num_blocks = share_start(plan.num_blocks[0], thread.index + 1, thread) - first_block
-    if num_blocks == 0:
-        return ahead
-    turn = task - share_start(num_tasks, thread.index, thread)
-    turn += plan.num_earlier_panels * num_runs // thread.num_threads
-    num_turns = plan.num_panels * num_runs // thread.num_threads
-    num_pieces = max(num_turns // num_blocks, (plan.block_bytes - 1) // spare_bytes + 1)
-    index, piece = divmod(turn, num_pieces)
-    if not 0 <= index < num_blocks:
-        return ahead
-    block = plan.cache_address + plan.blocks[first_block + index] * plan.block_bytes
-    size = plan.block_bytes // num_pieces
-    return Ahead(ahead.address, ahead.num_bytes, block + piece * size, size)
+    later, num_later_bytes = _cached_piece(plan, num_tasks, runs.table[NUM_ROWS], task, thread)
+    if num_later_bytes:
+        return Ahead(ahead.address, ahead.num_bytes, later, num_later_bytes)
+    return ahead
+
+
+@inline
+def _cached_piece(
+    plan: Lookahead, num_tasks: int, num_rows: int, task: int, thread: Thread
+) -> tuple[Detour, int]:
+    """The task's part of its thread's blocks, in proportion to its part of the arithmetic."""
+    first_task, num_turns = _share(num_tasks, thread)
+    first_block, num_blocks = _share(plan.num_blocks[0], thread)
+    turn = task - first_task
+    if num_rows <= _BUSY_ROWS or num_blocks == 0 or not 0 <= turn < num_turns:
+        return Detour(0, 0, 0), 0
+    spare_bytes = plan.panel_bytes * num_turns * (num_rows - _BUSY_ROWS) / _BUSY_ROWS / plan.part
+    num_bytes = min(num_blocks * plan.block_bytes, spare_bytes)
+    size = num_bytes * plan.part / num_turns
+    index, offset = divmod(int(num_bytes * plan.earlier_part + turn * size), plan.block_bytes)
+    block = plan.blocks[first_block + min(index, num_blocks - 1)]
+    following = plan.blocks[first_block + min(index + 1, num_blocks - 1)]
+    start, gap = plan.cache_address + block * plan.block_bytes, following - block - 1
+    piece = Detour(start + offset, start + plan.block_bytes, gap * plan.block_bytes)
+    return piece, min(int(size), 2 * plan.block_bytes - offset)
+
+
+@inline
+def _share(count: int, thread: Thread) -> tuple[int, int]:
+    first = share_start(count, thread.index, thread)
+    return first, share_start(count, thread.index + 1, thread) - first

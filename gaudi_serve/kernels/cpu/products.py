@@ -24,11 +24,8 @@ from gaudi_serve.kernels.cpu.buffers import (
 from gaudi_serve.kernels.cpu.lookahead import NOTHING_AHEAD, Lookahead, extent, look_ahead
 from gaudi_serve.kernels.cpu.matrices import Matrix
 from gaudi_serve.kernels.cpu.native.compiler import inline
-from gaudi_serve.kernels.cpu.native.pointers import (
-    Pointer,
-    pointer_to,
-    stack,
-)
+from gaudi_serve.kernels.cpu.native.offers import TAKEN, offer, retract
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, pointer_to, stack
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import LANES
 from gaudi_serve.kernels.cpu.native.threads import Stage, Thread
@@ -98,6 +95,7 @@ def _product(job: Product, task: int, thread: Thread) -> int:
     scales = matrix.scales + panel * matrix.num_groups * PANEL
     prefetch_all(scales, PANEL)
     prefetch_all(rest.data, PANEL)
+    offer(thread.desk)
     for group in range(matrix.num_groups):
         x = Rows(row_of(job.x, first) + group * matrix.group_size, job.x.stride)
         weights, part = _panel(matrix, panel, group), part_of(ahead, group, last + 1)
@@ -105,6 +103,8 @@ def _product(job: Product, task: int, thread: Thread) -> int:
         for at in range(0, count * PANEL if group < last else 0, LANES):
             scale = load(scales + (group * PANEL + at % PANEL))
             store(rest.data + at, fma(load(sums + at), scale, load(rest.data + at)))
+    if not retract(thread.desk):
+        return TAKEN
     _finish(job, sums, scales + last * PANEL, rest, count, out)
     return 0
 

@@ -124,9 +124,7 @@ def _with_lookahead(stages: list[Stage], inputs: Inputs) -> list[Stage]:
         elif isinstance(job, Writing):
             matrices = list(waiting.values())
             for place, product in enumerate(waiting):
-                plans[product] = plans[product].before_attention(
-                    job.cache, inputs, matrices[:place], matrices
-                )
+                plans[product] = plans[product].before_attention(job.cache, inputs, matrices, place)
             waiting = {}
     for index, lookahead in plans.items():
         product_job: Any = stages[index].job

@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
+from numba import typeof, types
 
 from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
 from gaudi_serve.kernels.cpu.native.pointers import (
@@ -48,8 +48,15 @@ from gaudi_serve.kernels.cpu.panels import PANEL, STEP, TWELVE_BITS, Panel, Rows
 _EXPANDED_WORDS = 6 * 1024
 _STEP_SIZE = STEP * PANEL
 _TILE_SIZE = TILE_ROWS * PANEL
-_LATER_LINES = 2  # in a step
 ANY_NUMBER = 1 << 30
+
+
+class Detour(NamedTuple):
+    """Memory from `start` on, which continues `gap` bytes further once it reaches `edge`."""
+
+    start: int
+    edge: int
+    gap: int
 
 
 class Ahead(NamedTuple):
@@ -57,7 +64,7 @@ class Ahead(NamedTuple):
 
     address: int
     num_bytes: int
-    later_address: int
+    later: Detour
     num_later_bytes: int
 
 
@@ -66,13 +73,18 @@ class _Prefetch(NamedTuple):
 
     address: int
     pace: int
-    later_address: int
+    later: Detour
     later_pace: int
 
 
 @inline
 def soon(address: int, num_bytes: int) -> Ahead:
-    return Ahead(address, num_bytes, address, 0)
+    return Ahead(address, num_bytes, Detour(address, address, 0), 0)
+
+
+@inline
+def _skip(later: Detour, num_bytes: int) -> Detour:
+    return Detour(later.start + num_bytes, later.edge, later.gap)
 
 
 @inline
@@ -80,8 +92,8 @@ def part_of(ahead: Ahead, index: int, num_parts: int) -> Ahead:
     if num_parts == 1:
         return ahead
     size, later_size = ahead.num_bytes // num_parts, ahead.num_later_bytes // num_parts
-    later_address = ahead.later_address + index * later_size
-    return Ahead(ahead.address + index * size, size, later_address, later_size)
+    later = _skip(ahead.later, index * later_size)
+    return Ahead(ahead.address + index * size, size, later, later_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +119,7 @@ def vector_tile(operand: type, stored: type) -> Tile:
 
 def compile_sweep(function: Callable[..., int], operand: type, stored: type) -> int:
     x, panel, out = _pair(Rows, operand), _pair(Panel, stored), _pair(Rows, FLOAT32)
-    count, ahead = types.int64, types.NamedUniTuple(types.int64, 4, Ahead)
+    count, ahead = types.int64, typeof(Ahead(0, 0, Detour(0, 0, 0), 0))
     arguments = types.Tuple((x, count, panel, count, out, count, ahead))
     return compiled(function, types.CPointer(arguments)).address
 
@@ -164,7 +176,7 @@ def sweep(arguments: Pointer) -> int:
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
     least, num_larger = divmod(num_rows, num_tiles)  # even tiles: a thin one would idle
     pace = _pace(ahead.num_bytes, num_tiles * num_steps * _lines_in_step(panel))
-    later_pace = _pace(ahead.num_later_bytes, num_tiles * num_steps * _LATER_LINES)
+    later_pace = _pace(ahead.num_later_bytes, num_tiles * num_steps)
     first = 0
     for index in range(num_tiles):
         count = least + (index < num_larger)
@@ -173,7 +185,7 @@ def sweep(arguments: Pointer) -> int:
         part = _Prefetch(
             ahead.address + index * num_steps * _lines_in_step(panel) * pace,
             pace,
-            ahead.later_address + index * num_steps * _LATER_LINES * later_pace,
+            _skip(ahead.later, index * num_steps * later_pace),
             min(later_pace, CACHE_LINE_BYTES),
         )
         # With its count a constant, each copy of the tile is unrolled and keeps to registers.
@@ -214,12 +226,13 @@ def _tile(
             if accumulate and row < num_rows:
                 start = load_floats(out.data + (row * out.stride + side))
             store_vector(sums + (row * PANEL + side), start)
-    num_lines, num_later_lines = _lines_in_step(panel), _LATER_LINES if num_rows > 4 else 0
+    num_lines = _lines_in_step(panel)
     for step in range(num_steps):
         for line in range(num_lines):
             prefetch(ahead.address + (step * num_lines + line) * ahead.pace)
-        for line in range(num_later_lines):
-            prefetch(ahead.later_address + (step * num_later_lines + line) * ahead.later_pace)
+        if num_rows > 4:
+            later = ahead.later.start + step * ahead.later_pace
+            prefetch(later + (ahead.later.gap if later >= ahead.later.edge else 0))
         decode(panel, step, weights)
         inputs = Rows(x.data + step * STEP, x.stride)
         _add_products(inputs, num_rows, 0, weights, sums)

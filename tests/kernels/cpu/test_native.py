@@ -15,7 +15,7 @@ import pytest
 
 import gaudi_serve
 from gaudi_serve.kernels.cpu import amx
-from gaudi_serve.kernels.cpu.native import compiler, target, threads
+from gaudi_serve.kernels.cpu.native import compiler, offers, system, target, threads
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16
@@ -31,8 +31,14 @@ class Relay(Struct):
     target: np.ndarray
 
 
-def relay(job, task, _thread):
-    job.target[task] += job.source[(task + SIZE // 2) % SIZE] + 1
+def relay(job, task, thread):
+    offers.offer(thread.desk)
+    value = job.source[(task + SIZE // 2) % SIZE] + 1
+    if task % 11 == value % 11:
+        system.sleep_microseconds(1)  # to the others, it has lost its core
+    if not offers.retract(thread.desk):
+        return offers.TAKEN
+    job.target[task] += value
     return 0
 
 
@@ -53,6 +59,41 @@ def test_every_task_runs_once_and_in_its_turn(num_threads, monkeypatch):
     monkeypatch.setattr(threads, "usable_cores", lambda: num_threads)
     for _ in range(5):
         assert run_relay(50) == [50] * SIZE
+
+
+@dataclass(frozen=True, eq=False)
+class Stall(Struct):
+    starts: np.ndarray
+    results: np.ndarray
+    wakings: np.ndarray
+
+
+def stall(job, task, thread):
+    """Task 0's first thread sleeps until another has its result. Task 1 keeps that other near."""
+    if task == 1:
+        while system.read(job.starts) == 0:
+            system.sleep_microseconds(100)
+        system.sleep_microseconds(5_000)
+        return 0
+    offers.offer(thread.desk)
+    attempt = system.add(job.starts, 1) + 1
+    if attempt == 1:
+        for _ in range(200):
+            system.sleep_microseconds(50_000)
+            if system.read(job.results):
+                break
+        system.add(job.wakings, 1)
+    if not offers.retract(thread.desk):
+        return offers.TAKEN
+    system.add(job.results, attempt)
+    return 0
+
+
+def test_a_stalled_task_is_taken_over_and_its_thread_is_awaited_at_the_end(monkeypatch):
+    monkeypatch.setattr(threads, "usable_cores", lambda: 2)
+    job = Stall(*np.zeros((3, 1), np.int64))
+    Program([Stage(stall, job, tasks_each=2)]).run()
+    assert (job.starts[0], job.results[0], job.wakings[0]) == (2, 2, 1)
 
 
 def test_helpers_follow_the_cores_and_sleep_when_idle(monkeypatch):

@@ -2,8 +2,9 @@
 
 A stage is a kernel and a number of independent tasks. Each thread starts on its own share of
 them, in order, and then takes from the others' shares. Whoever finishes the last task opens the
-next stage. So nobody waits for a thread that has lost its core, unless that thread is within a
-task. A wait spins briefly and then sleeps, which hands the core to that very thread.
+next stage. So nobody waits for a thread that has lost its core, unless it is within a task and has
+not offered that (see `offers`). A wait spins briefly and then sleeps, which hands the core to that
+very thread.
 
 Tasks are numbered on and on, across stages and programs. So no counter is ever reset, and a thread
 that wakes up with old news finds nothing to claim.
@@ -20,27 +21,14 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from gaudi_serve.kernels.cpu.native import memory
+from gaudi_serve.kernels.cpu.native import memory, offers, system
 from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
-from gaudi_serve.kernels.cpu.native.pointers import (
-    I32,
-    I64,
-    Builder,
-    Pointer,
-    Value,
-    address,
-    call,
-    call_named,
-    instruction,
-    pointer_to,
-    prefetch,
-    stack,
-)
+from gaudi_serve.kernels.cpu.native.pointers import Pointer, address, call, pointer_to, prefetch
 from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
 from gaudi_serve.kernels.host import usable_cores
 
 _PATIENCE_NS = 1_000
-_SPIN_NS = 60_000
+_LOOK_NS, _NUM_LOOKS = 6_000, 10  # a waiting thread looks for offers so often, and then sleeps
 _CLOCK = time.CLOCK_MONOTONIC
 _LINE = 16  # int64s between two counters, so that they share no cache line
 _KERNEL, _JOB, _COUNT, _TASKS_EACH, _LINES, _COLUMNS = range(6)  # of a program's table
@@ -53,6 +41,7 @@ _ONE = np.ones(1, np.int64)
 class Thread(Struct):
     index: int
     num_threads: int
+    desk: Pointer
 
 
 @dataclass(frozen=True)
@@ -105,6 +94,7 @@ class _Pool:
             num_threads = usable_cores()
             if self._team is None or len(self._team.threads) != num_threads:
                 self._team = self._replace_team(num_threads)
+            offers.sit_at(self._team.threads[0].desk)
             self._lead(self._team.address, table)
 
     def _replace_team(self, num_threads: int) -> _Team:
@@ -112,7 +102,7 @@ class _Pool:
             self._lead(self._team.address, 0)
         sizes = (1, num_threads, 1, 1)
         team = _Team(
-            [Thread(index, num_threads) for index in range(num_threads)],
+            [_thread(index, num_threads) for index in range(num_threads)],
             *(memory.zeros((size * _LINE,), np.int64) for size in sizes),
         )
         libc = ctypes.CDLL(None)
@@ -123,15 +113,22 @@ class _Pool:
             prototype(compiled(role, numba_type(team.kind), types.int64).address)
             for role in (_lead, _assist)
         )
-        for index in range(1, num_threads):
-            threading.Thread(
-                target=lambda i: assist(team.address, i), args=[index], name="kernels", daemon=True
-            ).start()
+
+        def help_as(thread: Thread) -> None:
+            offers.sit_at(thread.desk)
+            assist(team.address, thread.index)
+
+        for thread in team.threads[1:]:
+            threading.Thread(target=help_as, args=[thread], name="kernels", daemon=True).start()
         return team
 
 
+def _thread(index: int, num_threads: int) -> Thread:
+    return Thread(index, num_threads, memory.zeros((_LINE,), np.int64))
+
+
 _pool = _Pool()
-_THREAD = numba_type(Thread(0, 1).kind)
+_THREAD = numba_type(Thread(0, 1, _ONE).kind)
 
 
 def _lead(team: _Team, table: int) -> int:
@@ -141,15 +138,18 @@ def _lead(team: _Team, table: int) -> int:
         return 0
     _open(team, team.threads[0], pointer_to(np.int64, table))
     while True:
-        end = _read(team.board + _END)
-        if _read(team.board + _STAGE) == 0:
-            return 0
+        end = system.read(team.board + _END)
+        if system.read(team.board + _STAGE) == 0:
+            break
         _take_part(team, team.threads[0], end)
+    for index in range(team.threads[0].num_threads):
+        offers.wait_until_clear(team.threads[index].desk)
+    return 0
 
 
 def _assist(team: _Team, index: int) -> int:
     while True:
-        end = _read(team.board + _END)
+        end = system.read(team.board + _END)
         if end == _DISMISSED:
             return 0
         _take_part(team, team.threads[index], end)
@@ -158,14 +158,17 @@ def _assist(team: _Team, index: int) -> int:
 @inline
 def _take_part(team: _Team, thread: Thread, end: int) -> None:
     """Returns once the stage whose tasks reach up to `end` is over."""
-    first = _read(team.board + _FIRST)  # if it is a later stage's, every share is empty
+    first = system.read(team.board + _FIRST)  # if it is a later stage's, every share is empty
     for turn in range(thread.num_threads):
         _work(team, thread, (thread.index + turn) % thread.num_threads, first, end)
         # The owners are usually about to finish, and a look at their shares would slow them.
         if _spin(team, end, 0 if turn else _PATIENCE_NS):
             return
-    if not _spin(team, end, _SPIN_NS):
-        _sleep(team, end)
+    for look in range(_NUM_LOOKS):
+        if _spin(team, end, _LOOK_NS):
+            return
+        _take_over(team, thread, (thread.index + 1 + look) % thread.num_threads, first, end)
+    _sleep(team, end)
 
 
 @inline
@@ -179,17 +182,40 @@ def _work(team: _Team, thread: Thread, owner: int, first: int, end: int) -> None
     stop = first + share_start(end - first, owner + 1, thread)
     cursor, stage, num_done = team.cursors + owner * _LINE, pointer_to(np.int64, 0), 0
     while True:
-        seen = _read(cursor)
+        seen = system.read(cursor)
         task = max(seen, start)
         if task >= stop:
             break
-        if _replace(cursor, seen, task + 1):
+        if system.replace(cursor, seen, task + 1):
             if num_done == 0:  # from here on the stage cannot end without this thread
-                stage = pointer_to(np.int64, _read(team.board + _STAGE))
+                stage = pointer_to(np.int64, system.read(team.board + _STAGE))
                 _prefetch_next(stage)
-            call(stage[_KERNEL], (stage[_JOB], task - first, thread))
+            offers.begin(thread.desk, task, num_done)
+            if call(stage[_KERNEL], (stage[_JOB], task - first, thread)) == offers.TAKEN:
+                return
             num_done += 1
-    if num_done and _add(team.board + _DONE, num_done) + num_done == end:
+    _report(team, thread, stage, num_done, end)
+
+
+@inline
+def _take_over(team: _Team, thread: Thread, owner: int, first: int, end: int) -> None:
+    task, num_done = offers.take(team.threads[owner].desk, first, end)
+    if task != offers.NO_TASK:
+        stage = pointer_to(np.int64, system.read(team.board + _STAGE))
+        _run_for_good(stage, task - first, thread)
+        _report(team, thread, stage, num_done + 1, end)
+
+
+@inline
+def _run_for_good(stage: Pointer, task: int, thread: Thread) -> None:
+    """Nobody can take it over."""
+    offers.begin(thread.desk, offers.NO_TASK, 0)
+    call(stage[_KERNEL], (stage[_JOB], task, thread))
+
+
+@inline
+def _report(team: _Team, thread: Thread, stage: Pointer, num_done: int, end: int) -> None:
+    if num_done and system.add(team.board + _DONE, num_done) + num_done == end:
         _open(team, thread, stage + _COLUMNS)
 
 
@@ -206,87 +232,47 @@ def _prefetch_next(stage: Pointer) -> None:
 
 @inline
 def _open(team: _Team, thread: Thread, stage: Pointer) -> None:
-    first, num_tasks = _read(team.board + _END), 0
+    first, num_tasks = system.read(team.board + _END), 0
     while stage[_KERNEL]:
         num_tasks = pointer_to(np.int64, stage[_COUNT])[0] * stage[_TASKS_EACH]
         if num_tasks > 1:
             break
         if num_tasks:  # not worth a word to the others
             _prefetch_next(stage)
-            call(stage[_KERNEL], (stage[_JOB], num_tasks - 1, thread))
+            _run_for_good(stage, num_tasks - 1, thread)
         stage = stage + _COLUMNS
     if not stage[_KERNEL]:  # an empty stage, under a number of its own, marks the end
         first, num_tasks, stage = first + 1, 0, pointer_to(np.int64, 0)
-    _write(team.board + _FIRST, first)
-    _write(team.board + _DONE, first)
-    _write(team.board + _STAGE, address(stage))
+    system.write(team.board + _FIRST, first)
+    system.write(team.board + _DONE, first)
+    system.write(team.board + _STAGE, address(stage))
     _announce(team, first + num_tasks)
 
 
 @inline
 def _announce(team: _Team, end: int) -> None:
-    _write(team.board + _END, end)
-    if _add(team.board + _SLEEPERS, 0):  # unlike a read, it cannot overtake the write
-        _mutex_lock(team.mutex)  # once it is ours, the sleeper is truly asleep
-        _mutex_unlock(team.mutex)
-        _condition_broadcast(team.condition)
+    system.write(team.board + _END, end)
+    if system.add(team.board + _SLEEPERS, 0):  # unlike a read, it cannot overtake the write
+        system.mutex_lock(team.mutex)  # once it is ours, the sleeper is truly asleep
+        system.mutex_unlock(team.mutex)
+        system.condition_broadcast(team.condition)
 
 
 @inline
 def _spin(team: _Team, end: int, duration_ns: int) -> bool:
     """Whether the stage ended in that time."""
-    deadline = _now_ns() + duration_ns
-    while _read(team.board + _END) == end:
-        if _now_ns() >= deadline:
+    deadline = system.nanoseconds(_CLOCK) + duration_ns
+    while system.read(team.board + _END) == end:
+        if system.nanoseconds(_CLOCK) >= deadline:
             return False
     return True
 
 
 @inline
 def _sleep(team: _Team, end: int) -> None:
-    _mutex_lock(team.mutex)
-    _add(team.board + _SLEEPERS, 1)
-    while _read(team.board + _END) == end:
-        _condition_wait(team.condition, team.mutex)
-    _add(team.board + _SLEEPERS, -1)
-    _mutex_unlock(team.mutex)
-
-
-@inline
-def _now_ns() -> int:
-    seconds_and_ns = stack(np.int64, 2)
-    _clock_gettime(_CLOCK, seconds_and_ns)
-    return seconds_and_ns[0] * 1_000_000_000 + seconds_and_ns[1]
-
-
-@instruction(types.int64, None)
-def _read(builder: Builder, counter: Value) -> Value:
-    return builder.load_atomic(counter, "seq_cst", 8, typ=I64)
-
-
-@instruction(types.void, None, types.int64)
-def _write(builder: Builder, counter: Value, value: Value) -> None:
-    builder.store_atomic(value, counter, "release", 8)
-
-
-@instruction(types.int64, None, types.int64)
-def _add(builder: Builder, counter: Value, amount: Value) -> Value:
-    """Gives the value before."""
-    return builder.atomic_rmw("add", counter, amount, "seq_cst")
-
-
-@instruction(types.boolean, None, types.int64, types.int64)
-def _replace(builder: Builder, counter: Value, old: Value, new: Value) -> Value:
-    """Fails if the counter no longer has the old value."""
-    return builder.extract_value(builder.cmpxchg(counter, old, new, "seq_cst"), 1)
-
-
-def _libc(name: str, *parameters: Any) -> Any:
-    return instruction(types.int32, *parameters)(lambda b, *args: call_named(b, name, I32, *args))
-
-
-_clock_gettime = _libc("clock_gettime", types.int32, None)
-_mutex_lock = _libc("pthread_mutex_lock", None)
-_mutex_unlock = _libc("pthread_mutex_unlock", None)
-_condition_wait = _libc("pthread_cond_wait", None, None)
-_condition_broadcast = _libc("pthread_cond_broadcast", None)
+    system.mutex_lock(team.mutex)
+    system.add(team.board + _SLEEPERS, 1)
+    while system.read(team.board + _END) == end:
+        system.condition_wait(team.condition, team.mutex)
+    system.add(team.board + _SLEEPERS, -1)
+    system.mutex_unlock(team.mutex)
