@@ -29,6 +29,7 @@ from gaudi_serve.kernels.cpu.native.vectors import (
     any_lane,
     bits_of,
     from_integers,
+    in_register,
     load_words,
     shift_signed,
     store_vector,
@@ -43,6 +44,7 @@ TWELVE_BIT_STEP_WORDS = 3 * LANES
 LARGEST_EXPONENT = 0b1000_1111  # of a scaled column
 ESCAPE = 0x7FFF7FFF
 _KEPT, _IMPLIED = 0x87FF87FF, 0x40004000
+_FROM_A, _FROM_C = 0x00780078, 0x80078007  # bits of the fourth vector; the second has the others
 
 
 class Rows(NamedTuple):
@@ -105,12 +107,14 @@ def _put_floats(target: Pointer, pair: int, side: int, even: Vector, odd: Vector
 
 @inline
 def _decode_twelve_bits(source: Pointer, target: Pointer) -> None:
+    kept, implied = in_register(_KEPT), in_register(_IMPLIED)
+    from_a, from_c = in_register(_FROM_A), in_register(_FROM_C)
     if source[0] == ESCAPE:
         a, b, c, d = _four_vectors(source + source[1])
     else:
         a, b, c = load_words(source), load_words(source + LANES), load_words(source + 2 * LANES)
-        d = a >> 11 & 0x000F000F | b >> 7 & 0x00F000F0 | c >> 3 & 0x07000700 | c << 1 & 0x80008000
-        a, b, c, d = a & _KEPT | _IMPLIED, b & _KEPT | _IMPLIED, c & _KEPT | _IMPLIED, d | _IMPLIED
+        d = _blend(from_c, c << 4 | c >> 28, _blend(from_a, a >> 8, b >> 4))
+        a, b, c, d = a & kept | implied, b & kept | implied, c & kept | implied, d & kept | implied
     _put_pairs(target, 0, 0, a)
     _put_pairs(target, 0, LANES, b)
     _put_pairs(target, 1, 0, c)
@@ -121,11 +125,16 @@ def _decode_twelve_bits(source: Pointer, target: Pointer) -> None:
 def encode_twelve_bits(step: Pointer, target: Pointer) -> bool:
     """Packs the words of a plain bfloat16 step. False if it must be an escape."""
     a, b, c, d = _four_vectors(step)
-    store_vector(target, a & _KEPT | (d & 0x000F000F) << 11)
-    store_vector(target + LANES, b & _KEPT | (d & 0x00F000F0) << 7)
-    store_vector(target + 2 * LANES, c & _KEPT | (d & 0x07000700) << 3 | (d & 0x80008000) >> 1)
+    store_vector(target, _blend(_KEPT, a, d << 8))
+    store_vector(target + LANES, _blend(_KEPT, b, d << 4))
+    store_vector(target + 2 * LANES, _blend(_KEPT, c, d >> 4 | d << 28))
     strays = (a ^ _IMPLIED | b ^ _IMPLIED | c ^ _IMPLIED | d ^ _IMPLIED) & ~_KEPT
     return not any_lane(strays != 0) and target[0] != ESCAPE
+
+
+@inline
+def _blend(mask: Vector, chosen: Vector, other: Vector) -> Vector:
+    return other ^ mask & (chosen ^ other)
 
 
 @inline

@@ -24,6 +24,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     call,
     holds,
     item_bytes,
+    own_register,
     pointer_to,
     prefetch,
     stack,
@@ -220,7 +221,9 @@ def _tile(
     ahead: _Prefetch,
 ) -> None:
     sums, weights = stack(FLOAT32, _TILE_SIZE), stack(x.data, _STEP_SIZE)
+    rows = stack(np.int64, TILE_ROWS)
     for row in range(TILE_ROWS):
+        rows[row] = own_register(x.data + row * x.stride)
         for side in (0, LANES):
             start = floats(0.0)
             if accumulate and row < num_rows:
@@ -234,12 +237,11 @@ def _tile(
             later = ahead.later.start + step * ahead.later_pace
             prefetch(later + (ahead.later.gap if later >= ahead.later.edge else 0))
         decode(panel, step, weights)
-        inputs = Rows(x.data + step * STEP, x.stride)
-        _add_products(inputs, num_rows, 0, weights, sums)
-        _add_products(inputs, num_rows, 1, weights, sums)
+        _add_products(rows, num_rows, step, 0, weights, sums)
+        _add_products(rows, num_rows, step, 1, weights, sums)
         if holds(x.data, FLOAT32):
-            _add_products(inputs, num_rows, 2, weights, sums)
-            _add_products(inputs, num_rows, 3, weights, sums)
+            _add_products(rows, num_rows, step, 2, weights, sums)
+            _add_products(rows, num_rows, step, 3, weights, sums)
     for row in range(TILE_ROWS):
         for side in (0, LANES):
             if row < num_rows:
@@ -259,15 +261,15 @@ def _lines_in_step(panel: Panel) -> int:
 
 
 @inline
-def _add_products(x: Rows, num_rows: int, word: int, weights: Pointer, sums: Pointer) -> None:
+def _add_products(rows: Pointer, num_rows: int, step: int, word: int, weights: Pointer, sums: Pointer) -> None:
     """Adds the products of one word of each row with one row of words of the decoded step."""
     columns = pointer_to(np.int32, weights) + word * PANEL
     left, right = load_words(columns), load_words(columns + LANES)
     for row in range(TILE_ROWS):
         if row < num_rows:
-            value = words(pointer_to(np.int32, x.data + row * x.stride)[word])
-            _add_product(x.data, value, left, sums + row * PANEL)
-            _add_product(x.data, value, right, sums + (row * PANEL + LANES))
+            value = words(pointer_to(np.int32, pointer_to(weights, rows[row]) + step * STEP)[word])
+            _add_product(weights, value, left, sums + row * PANEL)
+            _add_product(weights, value, right, sums + (row * PANEL + LANES))
 
 
 _dot_pairs = dot_pairs if HAS_BFLOAT16 else inline(lambda _a, _b, sums: sums)  # never reached

@@ -63,6 +63,13 @@ def call_named(builder: Builder, name: str, result: ir.Type, *values: Value) -> 
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
+def disguise(builder: Builder, value: Value, register_class: str) -> Value:
+    """The same value, of which LLVM knows nothing. So it cannot be derived from others again."""
+    signature = ir.FunctionType(value.type, [value.type])
+    nothing = ir.InlineAsm(signature, "", f"={register_class},0")
+    return builder.call(nothing, [value], attrs=("readnone", "nounwind"))
+
+
 def _type_offset(pointer: Any, offset: Any) -> Any:
     if isinstance(pointer, types.CPointer) and isinstance(offset, types.Integer):
         return pointer(pointer, types.int64)
@@ -90,6 +97,12 @@ def _element(kind: Any) -> Any:
 @instruction(types.int64, types.int64)
 def address(_builder: Builder, pointer: Value) -> Value:
     return pointer
+
+
+@instruction(types.int64, types.int64)
+def own_register(builder: Builder, pointer: Value) -> Value:
+    """Its address, which a loop then keeps instead of working it out in each turn."""
+    return disguise(builder, pointer, "r")
 
 
 @instruction(types.boolean, types.int64)

@@ -17,10 +17,11 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     Builder,
     Value,
     call_named,
+    disguise,
     instruction,
     overload_operator,
 )
-from gaudi_serve.kernels.cpu.native.target import FEATURES, LANES
+from gaudi_serve.kernels.cpu.native.target import FEATURES, HAS_AVX512, LANES
 
 Vector: TypeAlias = Any
 
@@ -210,6 +211,12 @@ def in_order(builder: Builder, x: Value) -> Value:
     if "avx" not in FEATURES:
         return x
     return builder.asm(ir.FunctionType(_FLOATS, [_FLOATS]), "", "=v,0", [x], side_effect=True)
+
+
+@instruction(Words, Words)
+def in_register(builder: Builder, constant: Value) -> Value:
+    """With AVX-512 there are registers to spare, yet LLVM would load it anew in each turn of a loop."""
+    return disguise(builder, constant, "v") if HAS_AVX512 else constant
 
 
 @instruction(types.boolean, Mask)
