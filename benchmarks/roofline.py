@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from gaudi_serve.kernels.cpu.ahead import soon
 from gaudi_serve.kernels.cpu.amx import best_tile
 from gaudi_serve.kernels.cpu.native import memory
 from gaudi_serve.kernels.cpu.native.pointers import address, prefetch, stack
@@ -22,7 +23,7 @@ from gaudi_serve.kernels.cpu.native.threads import Program, Stage
 from gaudi_serve.kernels.cpu.native.vectors import floats, lane_sum, load_floats
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, as_array
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
-from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
+from gaudi_serve.kernels.cpu.tiles import Tile, multiply
 from gaudi_serve.kernels.host import usable_cores
 
 READ_BYTES = 2**30  # far more than any cache

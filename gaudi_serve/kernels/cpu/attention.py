@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gaudi_serve.kernels.cpu.ahead import soon
 from gaudi_serve.kernels.cpu.buffers import Buffer, RowSet, bundle, claim_all, prefetch_all, row_of
 from gaudi_serve.kernels.cpu.cache import Cache, Heads, key_panel, value_panel
 from gaudi_serve.kernels.cpu.inputs import (
@@ -36,7 +37,7 @@ from gaudi_serve.kernels.cpu.numbers import FLOAT32, store
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
 from gaudi_serve.kernels.cpu.rotary import MAX_HEAD_SIZE, Rotation, rotate
 from gaudi_serve.kernels.cpu.softmax import STATE_EXTRA, divide, fold, mask, weigh
-from gaudi_serve.kernels.cpu.tiles import Tile, multiply, soon
+from gaudi_serve.kernels.cpu.tiles import Tile, multiply
 
 _MAX_QUERIES = 64  # at a time
 _SPAN_STRIDE = MAX_SPAN + 2 * PANEL

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gaudi_serve.kernels.cpu.ahead import Ahead, Detour, soon
 from gaudi_serve.kernels.cpu.buffers import MATRIX, NUM_ROWS, RUN_FIELDS, Runs, counter
 from gaudi_serve.kernels.cpu.cache import Cache
 from gaudi_serve.kernels.cpu.inputs import Inputs
@@ -18,7 +19,6 @@ from gaudi_serve.kernels.cpu.native.compiler import inline
 from gaudi_serve.kernels.cpu.native.pointers import Pointer, present
 from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.threads import Thread, share_start
-from gaudi_serve.kernels.cpu.tiles import Ahead, Detour, soon
 
 _BUSY_ROWS = 10  # with so few, a product keeps memory busy by itself
 

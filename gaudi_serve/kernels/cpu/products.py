@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gaudi_serve.kernels.cpu.ahead import part_of
 from gaudi_serve.kernels.cpu.buffers import (
     FIRST_ROW,
     MATRIX,
@@ -32,7 +33,7 @@ from gaudi_serve.kernels.cpu.native.threads import Stage, Thread
 from gaudi_serve.kernels.cpu.native.vectors import Vector, fma
 from gaudi_serve.kernels.cpu.numbers import FLOAT32, LOG2_E, exp2_for, load, store
 from gaudi_serve.kernels.cpu.panels import PANEL, Panel, Rows
-from gaudi_serve.kernels.cpu.tiles import multiply, part_of
+from gaudi_serve.kernels.cpu.tiles import multiply
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 _SILU, _GELU_TANH = ACTIVATIONS["silu"], ACTIVATIONS["gelu_tanh"]

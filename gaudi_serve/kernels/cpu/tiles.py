@@ -4,9 +4,9 @@ A tile keeps the sums of `TILE_ROWS` rows in registers. With bfloat16 rows it us
 or AMX; with float32 rows, plain multiply-adds. Each sum takes its inputs in order, whatever the
 number of rows, so a row's result never depends on its neighbours.
 
-A few rows decode the panel in registers as they go. More rows first expand it, a piece at a time,
-into a buffer that stays in the first-level cache. Meanwhile the next panel is prefetched, at an
-even pace, so that memory and arithmetic are busy together.
+A few rows decode the panel in registers as they go. With more, the first tile also *expands* it:
+it leaves a plain copy for the others. Meanwhile the next panel is prefetched, at an even pace, so
+that memory and arithmetic are busy together.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import typeof, types
 
+from gaudi_serve.kernels.cpu.ahead import (
+    Ahead,
+    Detour,
+    Paced,
+    beyond,
+    from_step,
+    part_of,
+    prefetch_later,
+    prefetch_next,
+    spread,
+)
 from gaudi_serve.kernels.cpu.native.compiler import compiled, inline
 from gaudi_serve.kernels.cpu.native.pointers import (
     Pointer,
@@ -26,7 +37,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
     item_bytes,
     own_register,
     pointer_to,
-    prefetch,
+    present,
     stack,
 )
 from gaudi_serve.kernels.cpu.native.structs import Struct, numba_type
@@ -46,55 +57,10 @@ from gaudi_serve.kernels.cpu.native.vectors import (
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FP8
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, TWELVE_BITS, Panel, Rows, decode
 
-_EXPANDED_WORDS = 6 * 1024
+_EXPANDED_WORDS = 24 * 1024
 _STEP_SIZE = STEP * PANEL
 _TILE_SIZE = TILE_ROWS * PANEL
 ANY_NUMBER = 1 << 30
-
-
-class Detour(NamedTuple):
-    """Memory from `start` on, which continues `gap` bytes further once it reaches `edge`."""
-
-    start: int
-    edge: int
-    gap: int
-
-
-class Ahead(NamedTuple):
-    """Memory to prefetch: what is needed next, and what is needed later, if there is time."""
-
-    address: int
-    num_bytes: int
-    later: Detour
-    num_later_bytes: int
-
-
-class _Prefetch(NamedTuple):
-    """One tile's part of that. A pace is the bytes from one prefetch to the next."""
-
-    address: int
-    pace: int
-    later: Detour
-    later_pace: int
-
-
-@inline
-def soon(address: int, num_bytes: int) -> Ahead:
-    return Ahead(address, num_bytes, Detour(address, address, 0), 0)
-
-
-@inline
-def _skip(later: Detour, num_bytes: int) -> Detour:
-    return Detour(later.start + num_bytes, later.edge, later.gap)
-
-
-@inline
-def part_of(ahead: Ahead, index: int, num_parts: int) -> Ahead:
-    if num_parts == 1:
-        return ahead
-    size, later_size = ahead.num_bytes // num_parts, ahead.num_later_bytes // num_parts
-    later = _skip(ahead.later, index * later_size)
-    return Ahead(ahead.address + index * size, size, later, later_size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,31 +69,40 @@ class Tile(Struct):
 
     direct: int
     max_direct_rows: int
-    expand: int
+    expand: int  # prefetches a line in each step, and says how many rows it has multiplied
     plain: int  # for the expanded panel
+    piece_words: int = _EXPANDED_WORDS  # a deeper panel is expanded in pieces
     depth_multiple: int = STEP
+
+
+class _Work(NamedTuple):
+    x: Rows
+    panel: Panel
+    num_steps: int
+    out: Rows
+    accumulate: int
+    ahead: Paced
 
 
 @cache
 def vector_tile(operand: type, stored: type) -> Tile:
     direct = compile_sweep(sweep, operand, stored)
-    # Beside the dot products there is time to decode for each tile anew, except from FP8.
-    if stored is operand or (operand is BFLOAT16 and stored is not FP8):
+    if stored is operand:
         return Tile(direct, ANY_NUMBER, 0, direct)
-    plain = compile_sweep(sweep, operand, operand)
-    return Tile(direct, TILE_ROWS, compile_expand(operand, stored), plain)
+    # Beside the dot products there is time to decode for a few tiles anew, except from FP8.
+    num_tiles = 4 if operand is BFLOAT16 and stored is not FP8 else 1
+    expand = compile_sweep(_expand, operand, stored, expands=True)
+    return Tile(direct, num_tiles * TILE_ROWS, expand, compile_sweep(sweep, operand, operand))
 
 
-def compile_sweep(function: Callable[..., int], operand: type, stored: type) -> int:
+def compile_sweep(
+    function: Callable[..., int], operand: type, stored: type, *, expands: bool = False
+) -> int:
     x, panel, out = _pair(Rows, operand), _pair(Panel, stored), _pair(Rows, FLOAT32)
     count, ahead = types.int64, typeof(Ahead(0, 0, Detour(0, 0, 0), 0))
-    arguments = types.Tuple((x, count, panel, count, out, count, ahead))
+    second = numba_type(np.dtype(operand)) if expands else count  # the copy, or the number of rows
+    arguments = types.Tuple((x, second, panel, count, out, count, ahead))
     return compiled(function, types.CPointer(arguments)).address
-
-
-def compile_expand(operand: type, stored: type) -> int:
-    target = numba_type(np.dtype(operand))
-    return compiled(_expand, _pair(Panel, stored), types.int64, target).address
 
 
 def _pair(kind: type, element: type) -> Any:
@@ -149,77 +124,82 @@ def multiply(
     if num_rows <= tile.max_direct_rows:
         _sweep_at(tile.direct, (x, num_rows, panel, num_steps, out, accumulate, ahead))
         return
-    expanded = Panel(stack(np.int32, _EXPANDED_WORDS), item_bytes(x.data) * PANEL)
-    most = _EXPANDED_WORDS // expanded.step_words
+    copy = Panel(pointer_to(x.data, stack(np.int32, _EXPANDED_WORDS)), item_bytes(x.data) * PANEL)
+    most = tile.piece_words // copy.step_words
     num_pieces = (num_steps + most - 1) // most
     for index in range(num_pieces):
         done, count = index * most, min(most, num_steps - index * most)
         piece = Panel(pointer_to(np.int32, panel.data) + done * panel.step_words, panel.step_words)
-        call(tile.expand, (piece, count, expanded.data))
         rows, part = Rows(x.data + done * STEP, x.stride), part_of(ahead, index, num_pieces)
-        _sweep_at(tile.plain, (rows, num_rows, expanded, count, out, accumulate + done, part))
+        adds = accumulate + done
+        first = _sweep_at(tile.expand, (rows, copy.data, piece, count, out, adds, part))
+        rows, sums, part = _from_row(rows, first), _from_row(out, first), beyond(part, count)
+        _sweep_at(tile.plain, (rows, num_rows - first, copy, count, sums, adds, part))
 
 
 @inline
-def _sweep_at(function: int, arguments: tuple) -> None:
+def _from_row(rows: Rows, first: int) -> Rows:
+    return Rows(rows.data + first * rows.stride, rows.stride)
+
+
+@inline
+def _sweep_at(function: int, arguments: tuple) -> int:
     # Numba's C wrapper would copy so many arguments in a way that waits for all earlier stores.
-    call(function, (by_reference(arguments),))
+    return call(function, (by_reference(arguments),))
 
 
-def _expand(panel: Panel, num_steps: int, target: Pointer) -> int:
-    for step in range(num_steps):
-        decode(panel, step, target + step * _STEP_SIZE)
-    return 0
+def _expand(arguments: Pointer) -> int:
+    x, copy, panel, num_steps, out, accumulate, ahead = arguments[0]
+    work = _Work(x, panel, num_steps, out, accumulate, spread(ahead, num_steps, 1))
+    _tile(work, TILE_ROWS, 1, True, copy)
+    return TILE_ROWS
 
 
 def sweep(arguments: Pointer) -> int:
+    """Each call of `_tile` has constant sizes, so that it is unrolled and keeps to registers."""
     x, num_rows, panel, num_steps, out, accumulate, ahead = arguments[0]
-    num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-    least, num_larger = divmod(num_rows, num_tiles)  # even tiles: a thin one would idle
-    pace = _pace(ahead.num_bytes, num_tiles * num_steps * _lines_in_step(panel))
-    later_pace = _pace(ahead.num_later_bytes, num_tiles * num_steps)
-    first = 0
-    for index in range(num_tiles):
-        count = least + (index < num_larger)
-        rows = Rows(x.data + first * x.stride, x.stride)
-        sums = Rows(out.data + first * out.stride, out.stride)
-        part = _Prefetch(
-            ahead.address + index * num_steps * _lines_in_step(panel) * pace,
-            pace,
-            _skip(ahead.later, index * num_steps * later_pace),
-            min(later_pace, CACHE_LINE_BYTES),
-        )
-        # With its count a constant, each copy of the tile is unrolled and keeps to registers.
-        if count == 1:
-            _tile(rows, 1, panel, num_steps, sums, accumulate, part)
-        elif count == 2:
-            _tile(rows, 2, panel, num_steps, sums, accumulate, part)
-        elif count == 3:
-            _tile(rows, 3, panel, num_steps, sums, accumulate, part)
-        elif count == 4:
-            _tile(rows, 4, panel, num_steps, sums, accumulate, part)
-        elif count == 5:
-            _tile(rows, 5, panel, num_steps, sums, accumulate, part)
-        elif count == 6 or TILE_ROWS == 6:
-            _tile(rows, 6, panel, num_steps, sums, accumulate, part)
-        elif count == 7:
-            _tile(rows, 7, panel, num_steps, sums, accumulate, part)
+    num_tiles, num_lines = (num_rows + TILE_ROWS - 1) // TILE_ROWS, _lines_in_step(panel)
+    paced, no_copy = spread(ahead, num_tiles * num_steps, num_lines), pointer_to(x.data, 0)
+    work = _Work(x, panel, num_steps, out, accumulate, paced)
+    # Many rows need few prefetches, and each one costs, above all on a core that is shared.
+    while paced.pace <= CACHE_LINE_BYTES and num_rows > (TILE_ROWS - 1) * num_tiles:
+        if paced.later_pace:
+            _tile(work, TILE_ROWS, 1, True, no_copy)
         else:
-            _tile(rows, 8, panel, num_steps, sums, accumulate, part)
-        first += count
+            _tile(work, TILE_ROWS, 1, False, no_copy)
+        work, num_rows, num_tiles = _after(work, TILE_ROWS), num_rows - TILE_ROWS, num_tiles - 1
+    while num_tiles:
+        count = (num_rows + num_tiles - 1) // num_tiles  # even tiles: a thin one would idle
+        if count == 1:
+            _tile(work, 1, num_lines, False, no_copy)
+        elif count == 2:
+            _tile(work, 2, num_lines, False, no_copy)
+        elif count == 3:
+            _tile(work, 3, num_lines, False, no_copy)
+        elif count == 4:
+            _tile(work, 4, num_lines, False, no_copy)
+        elif count == 5:
+            _tile(work, 5, num_lines, True, no_copy)
+        elif count == 6 or TILE_ROWS == 6:
+            _tile(work, 6, num_lines, True, no_copy)
+        elif count == 7:
+            _tile(work, 7, num_lines, True, no_copy)
+        else:
+            _tile(work, 8, num_lines, True, no_copy)
+        work, num_rows, num_tiles = _after(work, count), num_rows - count, num_tiles - 1
     return 0
 
 
 @inline
-def _tile(
-    x: Rows,
-    num_rows: int,
-    panel: Panel,
-    num_steps: int,
-    out: Rows,
-    accumulate: int,
-    ahead: _Prefetch,
-) -> None:
+def _after(work: _Work, num_rows: int) -> _Work:
+    x, out = _from_row(work.x, num_rows), _from_row(work.out, num_rows)
+    ahead = from_step(work.ahead, work.num_steps)
+    return _Work(x, work.panel, work.num_steps, out, work.accumulate, ahead)
+
+
+@inline
+def _tile(work: _Work, num_rows: int, num_lines: int, with_later: bool, copy: Pointer) -> None:
+    x, panel, num_steps, out, accumulate, ahead = work
     sums, weights = stack(FLOAT32, _TILE_SIZE), stack(x.data, _STEP_SIZE)
     rows = stack(np.int64, TILE_ROWS)
     for row in range(TILE_ROWS):
@@ -229,14 +209,14 @@ def _tile(
             if accumulate and row < num_rows:
                 start = load_floats(out.data + (row * out.stride + side))
             store_vector(sums + (row * PANEL + side), start)
-    num_lines = _lines_in_step(panel)
     for step in range(num_steps):
-        for line in range(num_lines):
-            prefetch(ahead.address + (step * num_lines + line) * ahead.pace)
-        if num_rows > 4:
-            later = ahead.later.start + step * ahead.later_pace
-            prefetch(later + (ahead.later.gap if later >= ahead.later.edge else 0))
+        prefetch_next(ahead, step, num_lines)
+        if with_later:
+            prefetch_later(ahead, step)
         decode(panel, step, weights)
+        if present(copy):
+            for at in range(0, _STEP_SIZE, 4 * LANES // item_bytes(copy)):
+                store_vector(copy + (step * _STEP_SIZE + at), load_words(weights + at))
         _add_products(rows, num_rows, step, 0, weights, sums)
         _add_products(rows, num_rows, step, 1, weights, sums)
         if holds(x.data, FLOAT32):
@@ -250,18 +230,15 @@ def _tile(
 
 
 @inline
-def _pace(num_bytes: int, num_prefetches: int) -> int:
-    return (num_bytes + num_prefetches - 1) // num_prefetches
-
-
-@inline
 def _lines_in_step(panel: Panel) -> int:
     bits = 12 if holds(panel.data, TWELVE_BITS) else 8 * item_bytes(panel.data)
     return (_STEP_SIZE * bits // 8 + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES
 
 
 @inline
-def _add_products(rows: Pointer, num_rows: int, step: int, word: int, weights: Pointer, sums: Pointer) -> None:
+def _add_products(
+    rows: Pointer, num_rows: int, step: int, word: int, weights: Pointer, sums: Pointer
+) -> None:
     """Adds the products of one word of each row with one row of words of the decoded step."""
     columns = pointer_to(np.int32, weights) + word * PANEL
     left, right = load_words(columns), load_words(columns + LANES)

@@ -19,7 +19,7 @@ from tests.support.cpu_rig import (
     randn,
 )
 
-ROW_COUNTS = (*range(1, 10), 17, 33, 131)
+ROW_COUNTS = (*range(1, 10), 17, 32, 33, 47, 131)
 
 
 def check(dtype, width, build, row_counts=ROW_COUNTS, **extras):
@@ -33,7 +33,7 @@ def check_linear(dtype, weights, **extras):
     check(dtype, weights.weight.shape[1], lambda kernels: kernels.linear(weights), **extras)
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 50), (96, 64), (70, 1056)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 50), (96, 64), (70, 1600)])
 def test_linear(dtype, outputs, inputs):
     check_linear(dtype, LinearWeights(randn(outputs, inputs), randn(outputs)))
 
@@ -106,8 +106,8 @@ def test_bfloat16_weights_take_twelve_bits():
 
 
 def test_a_row_gets_the_same_bits_in_any_company(dtype):
-    weights = LinearWeights(randn(64, 1056), randn(64))
-    rig = Rig(CpuDevice, options_for(dtype), randn(200, 1056), lambda k: k.linear(weights))
+    weights = LinearWeights(randn(64, 1600), randn(64))
+    rig = Rig(CpuDevice, options_for(dtype), randn(200, 1600), lambda k: k.linear(weights))
     crowd = rig(all_rows(200))
     for count in ROW_COUNTS:
         assert torch.equal(rig(all_rows(count)), crowd[:count])

@@ -215,7 +215,7 @@ def in_order(builder: Builder, x: Value) -> Value:
 
 @instruction(Words, Words)
 def in_register(builder: Builder, constant: Value) -> Value:
-    """With AVX-512 there are registers to spare, yet LLVM would load it anew in each turn of a loop."""
+    """AVX-512 has registers to spare, yet LLVM would load it anew in each turn of a loop."""
     return disguise(builder, constant, "v") if HAS_AVX512 else constant
 
 
