@@ -37,17 +37,17 @@ from gaudi_serve.kernels.cpu.native.structs import Struct
 from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES, HAS_AMX
 from gaudi_serve.kernels.cpu.native.threads import Program, Stage, Thread
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, as_array
-from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows, decode
+from gaudi_serve.kernels.cpu.panels import PANEL, STEP, Panel, Rows
 from gaudi_serve.kernels.cpu.tiles import (
     ANY_NUMBER,
     Tile,
     compile_sweep,
+    expand,
     multiply,
     vector_tile,
 )
 
 _ROWS, _DEPTH, _HALF = 16, 32, 16  # of a register: rows, bfloat16 inputs, columns
-_PIECE_WORDS = 6 * 1024  # an expanded piece stays in the first-level cache
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 _TRIAL_ROWS, _TRIAL_DEPTH = (1, 16, 17, 45), 3 * _DEPTH
 
@@ -64,9 +64,8 @@ def amx_tile(stored: type) -> Tile:
     """It serves a single row too, as the vector tile would round that row differently."""
     plain = compile_sweep(sweep, BFLOAT16, BFLOAT16)
     if stored is BFLOAT16:
-        return Tile(plain, ANY_NUMBER, 0, plain, depth_multiple=_DEPTH)
-    expand = compile_sweep(_expand, BFLOAT16, stored, expands=True)
-    return Tile(0, 0, expand, plain, _PIECE_WORDS, _DEPTH)
+        return Tile(plain, ANY_NUMBER, 0, plain, _DEPTH)
+    return Tile(0, 0, compile_sweep(expand, BFLOAT16, stored, expands=True), plain, _DEPTH)
 
 
 @cache
@@ -80,14 +79,6 @@ def amx_works() -> bool:
     problem = "failed its self-test" if allowed else "is not allowed by the operating system"
     logging.getLogger(__name__).warning("AMX %s, so the slower vector tile is used", problem)
     return False
-
-
-def _expand(arguments: Pointer) -> int:
-    _, copy, panel, num_steps, _, _, ahead = arguments[0]
-    for step in range(num_steps):
-        prefetch(ahead.address + step * CACHE_LINE_BYTES)
-        decode(panel, step, copy + step * STEP * PANEL)
-    return 0
 
 
 def sweep(arguments: Pointer) -> int:

@@ -4,9 +4,9 @@ A tile keeps the sums of `TILE_ROWS` rows in registers. With bfloat16 rows it us
 or AMX; with float32 rows, plain multiply-adds. Each sum takes its inputs in order, whatever the
 number of rows, so a row's result never depends on its neighbours.
 
-A few rows decode the panel in registers as they go. With more, the first tile also *expands* it:
-it leaves a plain copy for the others. Meanwhile the next panel is prefetched, at an even pace, so
-that memory and arithmetic are busy together.
+A few rows decode the panel in registers as they go. For more it is *expanded* once, into a plain
+copy that stays in the caches. Meanwhile the next panel is prefetched, at an even pace, so that
+memory and arithmetic are busy together.
 """
 
 from collections.abc import Callable
@@ -57,7 +57,7 @@ from gaudi_serve.kernels.cpu.native.vectors import (
 from gaudi_serve.kernels.cpu.numbers import BFLOAT16, FLOAT32, FP8
 from gaudi_serve.kernels.cpu.panels import PANEL, STEP, TWELVE_BITS, Panel, Rows, decode
 
-_EXPANDED_WORDS = 24 * 1024
+_SMALL_PIECE_WORDS, _LARGE_PIECE_WORDS = 6 * 1024, 24 * 1024  # for first- and second-level caches
 _STEP_SIZE = STEP * PANEL
 _TILE_SIZE = TILE_ROWS * PANEL
 ANY_NUMBER = 1 << 30
@@ -69,10 +69,10 @@ class Tile(Struct):
 
     direct: int
     max_direct_rows: int
-    expand: int  # prefetches a line in each step, and says how many rows it has multiplied
+    expand: int  # gives the number of rows that it has multiplied on the way
     plain: int  # for the expanded panel
-    piece_words: int = _EXPANDED_WORDS  # a deeper panel is expanded in pieces
     depth_multiple: int = STEP
+    piece_words: int = _SMALL_PIECE_WORDS  # a deeper panel is expanded in pieces
 
 
 class _Work(NamedTuple):
@@ -89,10 +89,12 @@ def vector_tile(operand: type, stored: type) -> Tile:
     direct = compile_sweep(sweep, operand, stored)
     if stored is operand:
         return Tile(direct, ANY_NUMBER, 0, direct)
-    # Beside the dot products there is time to decode for a few tiles anew, except from FP8.
-    num_tiles = 4 if operand is BFLOAT16 and stored is not FP8 else 1
-    expand = compile_sweep(_expand, operand, stored, expands=True)
-    return Tile(direct, num_tiles * TILE_ROWS, expand, compile_sweep(sweep, operand, operand))
+    plain = compile_sweep(sweep, operand, operand)
+    if operand is not BFLOAT16 or stored is FP8:
+        return Tile(direct, TILE_ROWS, compile_sweep(expand, operand, stored, expands=True), plain)
+    # Beside the dot products there is time to decode: for a few tiles anew, or else in the first.
+    first_tile = compile_sweep(_expand_in_first_tile, operand, stored, expands=True)
+    return Tile(direct, 4 * TILE_ROWS, first_tile, plain, piece_words=_LARGE_PIECE_WORDS)
 
 
 def compile_sweep(
@@ -124,7 +126,9 @@ def multiply(
     if num_rows <= tile.max_direct_rows:
         _sweep_at(tile.direct, (x, num_rows, panel, num_steps, out, accumulate, ahead))
         return
-    copy = Panel(pointer_to(x.data, stack(np.int32, _EXPANDED_WORDS)), item_bytes(x.data) * PANEL)
+    copy = Panel(
+        pointer_to(x.data, stack(np.int32, _LARGE_PIECE_WORDS)), item_bytes(x.data) * PANEL
+    )
     most = tile.piece_words // copy.step_words
     num_pieces = (num_steps + most - 1) // most
     for index in range(num_pieces):
@@ -133,7 +137,8 @@ def multiply(
         rows, part = Rows(x.data + done * STEP, x.stride), part_of(ahead, index, num_pieces)
         adds = accumulate + done
         first = _sweep_at(tile.expand, (rows, copy.data, piece, count, out, adds, part))
-        rows, sums, part = _from_row(rows, first), _from_row(out, first), beyond(part, count)
+        rows, sums = _from_row(rows, first), _from_row(out, first)
+        part = beyond(part, count if first else 0)
         _sweep_at(tile.plain, (rows, num_rows - first, copy, count, sums, adds, part))
 
 
@@ -148,7 +153,14 @@ def _sweep_at(function: int, arguments: tuple) -> int:
     return call(function, (by_reference(arguments),))
 
 
-def _expand(arguments: Pointer) -> int:
+def expand(arguments: Pointer) -> int:
+    _, copy, panel, num_steps, _, _, _ = arguments[0]
+    for step in range(num_steps):
+        decode(panel, step, copy + step * _STEP_SIZE)
+    return 0
+
+
+def _expand_in_first_tile(arguments: Pointer) -> int:
     x, copy, panel, num_steps, out, accumulate, ahead = arguments[0]
     work = _Work(x, panel, num_steps, out, accumulate, spread(ahead, num_steps, 1))
     _tile(work, TILE_ROWS, 1, True, copy)
