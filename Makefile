@@ -1,12 +1,12 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PYTHON ?= python3
 BIN := .venv/bin
 
 # Gaudi's bridge is on no public index and works only with the torch that came with it. Where
-# it is installed, the environment takes both from the system.
-GAUDI_TORCH := $(shell $(PYTHON) -c "from importlib.metadata import version; \
+# it is installed, the environment takes both from the system, and its Python too.
+GAUDI_TORCH := $(shell $(or $(PYTHON),python3) -c "from importlib.metadata import version; \
 	version('habana-torch-plugin'); print(version('torch'))" 2>/dev/null)
 TORCH := $(if $(GAUDI_TORCH),torch==$(GAUDI_TORCH),--constraint constraints.txt)
+PYTHON ?= $(if $(GAUDI_TORCH),python3,python$(file <.python-version))
 
 .PHONY: serve check lint test test-card
 

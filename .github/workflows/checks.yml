@@ -19,7 +19,7 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 90
     container:
-      image: python:3.11-bookworm
+      image: python:3.14-bookworm
       # The tests make network namespaces, trace system calls, and wait for orphans to be reaped.
       options: --privileged --init --shm-size 2g
     env:

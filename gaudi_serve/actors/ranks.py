@@ -4,7 +4,7 @@ import asyncio
 import tempfile
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -15,8 +15,6 @@ from gaudi_serve.config import ServerSettings
 from gaudi_serve.executor import follow
 from gaudi_serve.kernels.registry import find_device
 from gaudi_serve.logs import set_up_logging
-
-T = TypeVar("T")
 
 
 class Follower:
@@ -47,7 +45,7 @@ class Ranks:
                 asyncio.ensure_future(follower.run.remote(settings, rank, self.rendezvous))
             )
 
-    async def unless_one_fails(self, start: Awaitable[T]) -> T:
+    async def unless_one_fails[T](self, start: Awaitable[T]) -> T:
         """Rank 0 would wait in vain for a follower that has failed."""
         started: asyncio.Future[Any] = asyncio.ensure_future(start)
         done, _ = await asyncio.wait([started, *self._ends], return_when=asyncio.FIRST_COMPLETED)

@@ -3,11 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from math import inf
-from typing import Generic, TypeVar
 
 from gaudi_serve.buckets.shapes import DecodeBucket, PrefillBucket
-
-Bucket = TypeVar("Bucket", PrefillBucket, DecodeBucket)
 
 # A rough model of a pass, in units of one token's arithmetic. It follows from the sizes of
 # Llama 3.1 8B and the data sheet of a Gaudi 2, and only serves to choose between near shapes.
@@ -16,7 +13,7 @@ _CACHED_TOKENS_READ = 640
 _ATTENTION_PAIRS = 8192
 
 
-class BucketTable(Generic[Bucket]):
+class BucketTable[Bucket: (PrefillBucket, DecodeBucket)]:
     """The buckets of one phase. A bucket's size is its tokens, which in decode are its rows."""
 
     def __init__(self, buckets: Sequence[Bucket], block_size: int) -> None:

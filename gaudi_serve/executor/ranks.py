@@ -22,7 +22,9 @@ class RankGroup:
         dist.init_process_group(
             backend, rendezvous.absolute().as_uri(), _FOREVER, world_size=num_ranks, rank=rank
         )
-        self._hosts = dist.new_group(backend="gloo", timeout=_FOREVER)
+        hosts = dist.new_group(backend="gloo", timeout=_FOREVER)
+        assert isinstance(hosts, dist.ProcessGroup)  # every rank is a member
+        self._hosts = hosts
 
     def minimum(self, value: int) -> int:
         values = torch.tensor(value)

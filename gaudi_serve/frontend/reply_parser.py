@@ -9,13 +9,12 @@ import re
 import secrets
 from collections.abc import Generator, Iterable
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from gaudi_serve.frontend.formats import END_THINK, THINK, ReplyFormat, Thinking
 from gaudi_serve.frontend.stops import tail_start
 
-_Result = TypeVar("_Result")
-Reading = Generator[None, None, _Result]
+type Reading[Result] = Generator[None, None, Result]
 
 _MAX_HEAD_LENGTH = 256
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')

@@ -7,7 +7,7 @@ So a device is free to compile those calls, or to record, fuse and replay them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from gaudi_serve.kernels.sampling import SampleRows, Samples
 
-Activations: TypeAlias = Any  # [tokens, features], in the device's own form
-Inputs: TypeAlias = Any  # a `Batch` in the device's own form
-Head: TypeAlias = Any
-PendingSamples: TypeAlias = Any
+type Activations = Any  # [tokens, features], in the device's own form
+type Inputs = Any  # a `Batch` in the device's own form
+type Head = Any
+type PendingSamples = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Activation = Literal["silu", "gelu_tanh"]

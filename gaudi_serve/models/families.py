@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from gaudi_serve.errors import StartupError
 from gaudi_serve.models.architecture import Architecture, Experts, Names
 
-Config: TypeAlias = Any  # the family's own subclass of transformers' PreTrainedConfig
+type Config = Any  # the family's own subclass of transformers' PreTrainedConfig
 
 
 def llama(config: Config) -> Architecture:

@@ -2,12 +2,10 @@
 
 from heapq import heapify, heappop, heappush
 from itertools import count
-from typing import Any, Generic, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 
-class Ranking(Generic[Item]):
+class Ranking[Item]:
     """The lowest rank is first. Among equals, so is the one that got its rank first."""
 
     def __init__(self) -> None:

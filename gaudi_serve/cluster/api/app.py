@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -34,7 +34,6 @@ from gaudi_serve.frontend.frontend import Frontend
 if TYPE_CHECKING:
     from gaudi_serve.models.checkpoint import Checkpoint
 
-_Result = TypeVar("_Result")
 
 # A small request is prepared sooner than a thread could be woken. The rest would stall streams.
 _MAX_INLINE_BYTES = 8192
@@ -150,9 +149,9 @@ class _Routes:
     def _admit(self, request: Request) -> str:
         return self._keys.account_of(request.headers.get("authorization", ""))
 
-    async def _handle(
-        self, request: Request, handler: Callable[[Service, Json], _Result]
-    ) -> _Result:
+    async def _handle[Result](
+        self, request: Request, handler: Callable[[Service, Json], Result]
+    ) -> Result:
         body = await read_body(request, self._max_body_bytes)
         values = parse_object(body)
         has_grammar = any(map(values.get, _GRAMMAR_FIELDS))

@@ -6,7 +6,7 @@ array, a pointer has no reference count, no shape and no negative indices to pay
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
@@ -16,9 +16,9 @@ from numba.extending import lower_builtin, lower_cast
 
 from gaudi_serve.kernels.cpu.native.target import IS_AMD
 
-Pointer: TypeAlias = Any  # a NumPy array outside compiled code
-Builder: TypeAlias = ir.IRBuilder
-Value: TypeAlias = ir.Value
+type Pointer = Any  # a NumPy array outside compiled code
+type Builder = ir.IRBuilder
+type Value = ir.Value
 
 intrinsic: Callable[..., Any] = extending.intrinsic
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -17,7 +17,7 @@ from gaudi_serve.kernels.cpu.native.target import CACHE_LINE_BYTES
 
 _SMALL_BYTES = 4096
 
-Kind: TypeAlias = Any  # stands for a Numba type, and is far cheaper to build and to hash
+type Kind = Any  # stands for a Numba type, and is far cheaper to build and to hash
 
 
 @dataclass(frozen=True, eq=False)

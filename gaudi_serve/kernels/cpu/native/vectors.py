@@ -6,7 +6,7 @@ stands for a vector that has it in every lane. Comparisons give a `Mask`.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -23,7 +23,7 @@ from gaudi_serve.kernels.cpu.native.pointers import (
 )
 from gaudi_serve.kernels.cpu.native.target import FEATURES, HAS_AVX512, LANES
 
-Vector: TypeAlias = Any
+type Vector = Any
 
 
 class _VectorType(types.Type):
