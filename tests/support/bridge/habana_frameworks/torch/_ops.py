@@ -101,7 +101,9 @@ def cast_from_fp8(x, scale, out_dtype):
 @op(
     "fp8_gemm_v2(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype,"
     " Tensor? A_scale_inv, Tensor? B_scale_inv, Tensor? bias, bool accumulate) -> Tensor",
-    lambda a, _, b, trans_b, d, dtype, *rest: a.new_empty(len(a), b.shape[~trans_b], dtype=dtype),
+    lambda a, _, b, trans, d, dtype, *rest: a.new_empty(
+        len(a), len(b if trans else b.T), dtype=dtype
+    ),
 )
 def fp8_gemm_v2(a, trans_a, b, trans_b, d, out_dtype, a_scales, b_scales, bias, accumulate):
     require(not (trans_a or accumulate) and d is None, "the double knows only the plain product")
