@@ -152,10 +152,7 @@ class Kernels(Protocol):
     def head(self, weights: HeadWeights) -> Head: ...
 
     def add(self, residual: Activations, update: Activations, scale: float = 1.0) -> Activations:
-        """residual + update * scale. The caller uses neither of the two again.
-
-        The result goes to one norm, and after that at most to the next `add`, as its residual.
-        """
+        """residual + update * scale. The caller uses neither of the two again."""
 
     def all_reduce(self, x: Activations) -> Activations:
         """The sum over the ranks of torch's default process group. The caller drops `x`."""

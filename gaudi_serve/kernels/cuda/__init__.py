@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: torch's matrix products and Triton kernels, under CUDA graphs."""
+"""NVIDIA GPUs: the portable kernels under a CUDA graph for each bucket."""
 
 import os
 import subprocess
@@ -15,17 +15,9 @@ _QUERY = ["nvidia-smi", "--query-gpu=name,driver_version,memory.used", "--format
 
 
 def _load() -> "type[Device]":
-    from gaudi_serve.kernels.cuda.gpu import require_cuda
-
-    require_cuda()  # first, since only a torch with CUDA brings Triton
     from gaudi_serve.kernels.cuda.device import CudaDevice
 
     return CudaDevice
-
-
-def _prepare() -> None:
-    # Triton 3.9 warns unless it is told to go on fusing multiplications with additions.
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 def _list_gpus() -> list[str]:
@@ -48,6 +40,4 @@ def _examine() -> list[Finding]:
     return gpus or [Finding("GPUs", "none", NO_GPU)]
 
 
-plugin = DevicePlugin(
-    _load, count=_count, rank=1, ray_resource="GPU", prepare=_prepare, examine=_examine
-)
+plugin = DevicePlugin(_load, count=_count, rank=1, ray_resource="GPU", examine=_examine)

@@ -1,69 +1,69 @@
-"""Captures the model once for each of a few sizes, and replays the least that holds a batch.
+"""Captures each bucket's forward pass once, and replays it on buffers that stay in place."""
 
-The kernels read true lengths, so a graph serves any contexts, and prompts beside decodes.
-"""
-
-from bisect import bisect_left
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_serve.kernels.cuda.gpu import open_gpu
-from gaudi_serve.kernels.cuda.inputs import Layout
-from gaudi_serve.kernels.cuda.kernels import CudaKernels
-from gaudi_serve.kernels.cuda.sampler import FusedSampler
-from gaudi_serve.kernels.cuda.tiling import NO_ATTENTION, choose_tiling
-from gaudi_serve.kernels.interface import Activations, Batch, DeviceCounters, DeviceOptions, Shape
+from gaudi_serve.kernels.interface import AttentionSpec, Batch, DeviceCounters, DeviceOptions, Shape
 from gaudi_serve.kernels.portable.accelerator import Accelerator
+from gaudi_serve.kernels.portable.attention import Cache
 from gaudi_serve.kernels.portable.backend import Backend
-from gaudi_serve.kernels.portable.device import Hidden
-
-Model = Callable[[Activations], Tensor]
-
-_NONE = np.zeros(0, np.int32)
-_ONLY_PADDING = Batch(_NONE, _NONE, _NONE, _NONE, np.zeros(1, np.int32), _NONE.reshape(0, 1), _NONE)
+from gaudi_serve.kernels.portable.device import Model
+from gaudi_serve.kernels.portable.kernels import PortableKernels
+from gaudi_serve.kernels.portable.padding import PaddedBatch, pad_batch
+from gaudi_serve.kernels.registry import DeviceError
 
 
 class CudaBackend(Backend):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, spec: AttentionSpec
+    ) -> Tensor:
+        # The memory-efficient kernel takes a mask, but not grouped heads.
+        k, v = (x.repeat_interleave(spec.num_heads // spec.num_kv_heads, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale)
+
 
 class Graph(NamedTuple):
-    layout: Layout
+    inputs: PaddedBatch
     recording: torch.cuda.CUDAGraph
+    output: Tensor
 
 
 class CudaDevice(Accelerator):
-    static_shapes: ClassVar[bool] = False
     collective_backend: ClassVar[str] = "nccl"
     default_block_size: ClassVar[int] = 128
-    sampler_type = FusedSampler
-    kernels: CudaKernels
 
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__(options)
-        self._sizes = graph_sizes(options.max_num_batched_tokens)
-        self._graphs: dict[int, Graph] = {}
-        self._captured: object = None  # the model and the caches whose addresses the graphs hold
+        self._graphs: dict[Shape, Graph] = {}
+        self._captured: tuple[Model, list[Cache]] | None = None  # whose addresses the graphs hold
+        self._output: Tensor | None = None  # shared, so that a graph keeps no memory of its own
         self._num_captures = 0
 
-    def open_kernels(self) -> CudaKernels:
-        return CudaKernels(CudaBackend(self.options, open_gpu(self.options)))
+    def open_kernels(self) -> PortableKernels:
+        return PortableKernels(CudaBackend(self.options, open_gpu(self.options.rank)))
 
-    @torch.inference_mode()
-    def run(self, model: Model, batch: Batch, shape: Shape | None) -> Hidden:
+    def forward(self, model: Model, batch: Batch, shape: Shape) -> Tensor:
         current = (model, [attention.keys for attention in self.kernels.attentions])
         if current != self._captured:
-            self._capture_all(model)
-            self._captured = current
-        graph = self._graphs[self._sizes[bisect_left(self._sizes, len(batch.token_ids))]]
-        graph.layout.fill(self._buffer, batch)
+            self._graphs.clear()
+            self._captured, self._output = current, None
+            self._pool = torch.cuda.graph_pool_handle()
+        if shape not in self._graphs:
+            inputs = pad_batch(batch, shape, self.options.block_size, self.backend.upload)
+            self._graphs[shape] = self._capture(model, inputs)
+
+        graph = self._graphs[shape]
+        new = pad_batch(batch, shape, self.options.block_size, torch.from_numpy)
+        for buffer, values in zip(_tensors(graph.inputs), _tensors(new), strict=True):
+            buffer.copy_(values, non_blocking=True)
         graph.recording.replay()
-        return Hidden(self._output, batch.output_tokens)
+        return graph.output
 
     def measure_memory(self) -> tuple[int, int]:
         device = self.backend.device
@@ -74,35 +74,37 @@ class CudaDevice(Accelerator):
     def counters(self) -> DeviceCounters:
         return DeviceCounters(num_compiles=self._num_captures)
 
-    def _capture_all(self, model: Model) -> None:
-        """Largest first, so that the smaller ones reuse its memory. They share their output."""
-        self._graphs.clear()
-        layouts = {size: self._layout(size) for size in reversed(self._sizes)}
-        self._buffer = self.backend.zeros((max(x.size for x in layouts.values()),), torch.int32)
-        pool = torch.cuda.graph_pool_handle()
-        for size, layout in layouts.items():
-            layout.fill(self._buffer, _ONLY_PADDING)
-            inputs = layout.view(self._buffer)
-            hidden = model(inputs)  # libraries set themselves up here, which cannot be captured
-            if not self._graphs:
-                self._output = hidden
-            recording = torch.cuda.CUDAGraph()
-            # NCCL's watchdog thread makes calls that would spoil a capture in the default mode.
-            with torch.cuda.graph(recording, pool, capture_error_mode="thread_local"):
-                self._output[:size] = model(inputs)
-            self._graphs[size] = Graph(layout, recording)
-            self._num_captures += 1
-
-    def _layout(self, size: int) -> Layout:
-        """The layers of a model all have the same heads."""
-        spec = next((attention.spec for attention in self.kernels.attentions), NO_ATTENTION)
-        count = torch.cuda.get_device_properties(self.backend.device).multi_processor_count
-        return Layout(self.options, size, choose_tiling(spec, self.options, size, count))
+    def _capture(self, model: Model, inputs: PaddedBatch) -> Graph:
+        # Libraries set themselves up on a first call, which cannot be captured. It does no harm:
+        # the replay writes the same values to the cache.
+        hidden = model(inputs)
+        if self._output is None or len(self._output) < len(hidden):
+            self._output = torch.empty_like(hidden)
+        output = self._output[: len(hidden)]
+        recording = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread makes calls that would spoil a capture in the default mode.
+        with torch.cuda.graph(recording, self._pool, capture_error_mode="thread_local"):
+            output.copy_(model(inputs))
+        self._num_captures += 1
+        return Graph(inputs, recording, output)
 
 
-def graph_sizes(most: int) -> list[int]:
-    """Padding is at most 15 tokens, which cost next to nothing, or else an eighth of a pass."""
-    sizes = [1]
-    while (size := sizes[-1]) < most:
-        sizes.append(min(size + max(min(size, 16), 2 ** size.bit_length() // 16), most))
-    return sizes
+def open_gpu(rank: int) -> torch.device:
+    """Under Ray a process sees only the GPU that it was given."""
+    if not torch.backends.cuda.is_built():
+        raise DeviceError(
+            f"torch {torch.__version__} was built without CUDA: "
+            "install a build that has it, or choose the device cpu"
+        )
+    if not torch.cuda.is_available():
+        raise DeviceError(
+            "torch can open no GPU: see `gaudi-serve doctor`, CUDA_VISIBLE_DEVICES, and that a "
+            "worker's ray_actor_options keep `num_gpus: 1`"
+        )
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _tensors(inputs: PaddedBatch) -> list[Tensor]:
+    return [*inputs.tokens, *inputs.blocks]

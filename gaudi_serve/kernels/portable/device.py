@@ -1,4 +1,4 @@
-"""The device that pads each batch to its bucket. HPU adds a graph for each bucket."""
+"""The device that pads each batch to its bucket. HPU and CUDA add a graph for each bucket."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
@@ -33,14 +33,13 @@ class PortableDevice:
     default_max_num_batched_tokens: ClassVar[int] = 256
     default_cache_bytes: int | None = 4 * 2**30
     num_free_rows = 1
-    sampler_type: ClassVar[type[Sampler]] = Sampler
     sampler_widths: ClassVar[tuple[int, ...]] = (1, 2, 4, 8, 16, 32)
 
     def __init__(self, options: DeviceOptions) -> None:
         self.options = options
         self.kernels = self.open_kernels()
         self.backend = self.kernels.backend
-        self.sampler = self.sampler_type(self.backend, self.sampler_widths)
+        self.sampler = Sampler(self.backend, self.sampler_widths)
         self._pad_rows = self.backend.compile(_pad_rows)
 
     def open_kernels(self) -> PortableKernels:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from gaudi_serve.kernels.interface import (
-    Attention,
     AttentionSpec,
     ExpertWeights,
     Function,
@@ -35,6 +34,7 @@ from gaudi_serve.kernels.portable.padding import PaddedBatch
 class PortableKernels:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.attentions: list[PagedAttention] = []
         # From the host's copy to the device's, so that what the model shares is stored once.
         self._tables = WeakTensorKeyDictionary()
         self._rotaries: WeakKeyDictionary[Rotary, Rotary] = WeakKeyDictionary()
@@ -44,7 +44,7 @@ class PortableKernels:
     ) -> Callable[[PaddedBatch], Tensor]:
         return Embedding(self.backend, self._place_table(table), scale, position_table)
 
-    def linear(self, weights: LinearWeights) -> Operation:
+    def linear(self, weights: LinearWeights) -> Linear:
         return Linear(self.backend, weights, self.product(weights))
 
     def product(self, weights: LinearWeights) -> Product:
@@ -57,8 +57,10 @@ class PortableKernels:
     def norm(self, weights: NormWeights) -> Operation:
         return Norm(self.backend, weights)
 
-    def attention(self, spec: AttentionSpec) -> Attention:
-        return PagedAttention(self.backend, spec, self.place_rotary(spec.rotary))
+    def attention(self, spec: AttentionSpec) -> PagedAttention:
+        rotary = spec.rotary and self._place_rotary(spec.rotary)
+        self.attentions.append(PagedAttention(self.backend, spec, rotary))
+        return self.attentions[-1]
 
     def head(self, weights: HeadWeights) -> HeadWeights:
         return HeadWeights(self._place_table(weights.weight), weights.scale, weights.softcap)
@@ -72,13 +74,13 @@ class PortableKernels:
     def region(self, function: Function) -> Function:
         return self.backend.compile(function)
 
-    def place_rotary(self, rotary: Rotary | None) -> Rotary | None:
-        if rotary and rotary not in self._rotaries:
-            cos, sin = (self.backend.place(t, torch.float32) for t in (rotary.cos, rotary.sin))
-            self._rotaries[rotary] = Rotary(cos, sin)
-        return rotary and self._rotaries[rotary]
-
     def _place_table(self, table: Tensor) -> Tensor:
         if table not in self._tables:
             self._tables[table] = self.backend.place(table)
         return self._tables[table]
+
+    def _place_rotary(self, rotary: Rotary) -> Rotary:
+        if rotary not in self._rotaries:
+            cos, sin = (self.backend.place(t, torch.float32) for t in (rotary.cos, rotary.sin))
+            self._rotaries[rotary] = Rotary(cos, sin)
+        return self._rotaries[rotary]

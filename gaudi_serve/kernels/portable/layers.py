@@ -7,13 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gaudi_serve.kernels.interface import (
-    ExpertWeights,
-    LinearWeights,
-    LowRank,
-    NormWeights,
-    Operation,
-)
+from gaudi_serve.kernels.interface import ExpertWeights, LinearWeights, LowRank, NormWeights
 from gaudi_serve.kernels.portable.backend import Backend
 from gaudi_serve.kernels.portable.padding import PaddedBatch
 
@@ -138,7 +132,7 @@ class Router:
 class DenseExperts:
     """Runs every expert on every token, since sending each its own would take dynamic shapes."""
 
-    def __init__(self, router: Router, experts: list[tuple[Operation, Operation]]) -> None:
+    def __init__(self, router: Router, experts: list[tuple[Linear, Linear]]) -> None:
         self.router = router
         self.experts = experts
 

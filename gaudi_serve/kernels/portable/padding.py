@@ -53,7 +53,7 @@ def pad_batch(batch: Batch, shape: Shape, block_size: int, upload: Upload) -> Pa
         return upload(result)
 
     is_decode = shape.phase == "decode"
-    tokens = token_columns(batch, block_size)
+    tokens = _token_columns(batch, block_size)
     blocks = _block_columns(batch, block_size, is_decode)
     return PaddedBatch(
         Tokens(*(padded(values, shape.num_tokens, filler) for values, filler in tokens)),
@@ -62,7 +62,7 @@ def pad_batch(batch: Batch, shape: Shape, block_size: int, upload: Upload) -> Pa
     )
 
 
-def token_columns(batch: Batch, block_size: int) -> list[tuple[NDArray, int]]:
+def _token_columns(batch: Batch, block_size: int) -> list[tuple[NDArray, int]]:
     """The fields of `Tokens`, each with the value that pads it."""
     segments = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
     columns, offsets = np.divmod(batch.positions, block_size)

@@ -5,7 +5,6 @@ group skips the stages that it does not need, and no mix of features calls for a
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -72,28 +71,15 @@ class Sampler:
         self._backend.synchronize()
         return list(map(_join, on_host))
 
-    def draw(
-        self, logits: Tensor, is_finite: Tensor, forced: Tensor, rows: SampleRows, members: NDArray
-    ) -> Tensor:
-        """A token for each of those rows, from their logits after edits and masks."""
-        column = partial(self._column, members)
-        if rows.temperatures[members].any():
-            temperatures = column(rows.temperatures)
-            logits = self._temper(logits, temperatures, column(rows.min_ps))
-            if rows.top_ks[members].any() or (rows.top_ps[members] < 1).any():
-                logits = self._truncate(logits, column(rows.top_ks), column(rows.top_ps))
-            logits = self._perturb(logits, column(rows.keys.view(np.int32)), temperatures)
-        return self._choose(logits, is_finite, forced)
-
-    def _column(self, members: NDArray, values: NDArray) -> Tensor:
-        return self._backend.upload(values[members])
-
     def _start_group(
         self, hidden: Tensor, tokens: NDArray, head: HeadWeights, rows: SampleRows, group: range
     ) -> PendingGroup:
         width = next(width for width in self._widths if width >= len(group))
         members = _repeat_last(group, width)
-        column = partial(self._column, members)
+
+        def column(values: NDArray) -> Tensor:
+            return self._backend.upload(values[members])
+
         raw, is_finite = self._project(hidden, column(tokens), head)
         logits = raw
         if rows.edits is not None:
@@ -101,10 +87,16 @@ class Sampler:
                 logits = self._edit(logits, *edits)
         if rows.allowed is not None:
             logits = self._restrict(logits, column(rows.allowed))
+        if rows.temperatures[members].any():
+            temperatures = column(rows.temperatures)
+            logits = self._temper(logits, temperatures, column(rows.min_ps))
+            if rows.top_ks[members].any() or (rows.top_ps[members] < 1).any():
+                logits = self._truncate(logits, column(rows.top_ks), column(rows.top_ps))
+            logits = self._perturb(logits, column(rows.keys.view(np.int32)), temperatures)
         forced = rows.forced_token_ids
         if forced is None:
             forced = np.full(len(tokens), NO_TOKEN, np.int32)
-        winners = self.draw(logits, is_finite, column(forced), rows, members)
+        winners = self._choose(logits, is_finite, column(forced))
         scores = () if rows.wants_logprobs is None else self._score(raw, winners)
         return PendingGroup(len(group), [winners, *scores])
 

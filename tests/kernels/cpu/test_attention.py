@@ -6,24 +6,39 @@ import pytest
 import torch
 
 from gaudi_serve.kernels.cpu.device import CpuDevice
+from gaudi_serve.kernels.interface import AttentionSpec, NormWeights, Rotary
 from gaudi_serve.kernels.registry import DeviceError
-from tests.support.rig import (
-    Rig,
-    assert_close,
-    batch_of,
-    both_rigs,
-    builder,
-    in_chunks,
-    options_for,
-    randn,
-    spec_of,
-)
+from tests.support.cpu_rig import Rig, assert_close, batch_of, both_rigs, options_for, randn
 
 LENGTH = 600  # more than two spans
 
 
+def spec_of(heads=4, kv_heads=2, size=32, pairs=None, normed=False, **extras):
+    angles = torch.randn(1024, size // 2 if pairs is None else pairs)
+    rotary = Rotary(angles.cos(), angles.sin()) if angles.numel() else None
+    norms = [NormWeights(randn(size), 1e-5) if normed else None for _ in range(2)]
+    return AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, *norms, **extras)
+
+
 def table_for(spec):
     return randn(LENGTH, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
+
+
+def builder(spec, num_blocks):
+    def build(kernels):
+        attention = kernels.attention(spec)
+        attention.allocate(num_blocks)
+        return attention
+
+    return build
+
+
+def in_chunks(rig, token_ids, sizes, blocks, start=0):
+    results = []
+    for size in sizes:
+        results.append(rig(batch_of([(token_ids[start : start + size], start)], [blocks])))
+        start += size
+    return torch.cat(results)
 
 
 SPECS = {

@@ -9,7 +9,7 @@ from gaudi_serve.kernels.cpu.matrices import pack
 from gaudi_serve.kernels.cpu.numbers import FLOAT32
 from gaudi_serve.kernels.interface import ExpertWeights, LinearWeights, LowRank, NormWeights
 from gaudi_serve.kernels.portable.device import PortableDevice
-from tests.support.rig import (
+from tests.support.cpu_rig import (
     Rig,
     all_rows,
     assert_close,

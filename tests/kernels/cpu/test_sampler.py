@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gaudi_serve.kernels.interface import HeadWeights
-from gaudi_serve.kernels.sampling import NO_TOKEN
-from tests.support.rig import all_rows, both_rigs, options_for, randn, random_edits, random_rows
+from gaudi_serve.kernels.sampling import NO_TOKEN, LogitEdits, SampleRows
+from tests.support.cpu_rig import all_rows, both_rigs, options_for, randn
 
 
 def sample_on_both(hidden, weights, rows, dtype=torch.float32, **extras):
@@ -17,6 +17,31 @@ def sample_on_both(hidden, weights, rows, dtype=torch.float32, **extras):
         head, states = rig.device.kernels.head(weights), rig.run(all_rows(len(hidden), **extras))
         results += rig.device.fetch([rig.device.sample(states, head, rows)])
     return results
+
+
+def random_rows(count, random):
+    def choose(dtype, *values):
+        return random.choice(values, count).astype(dtype)
+
+    return SampleRows(
+        keys=random.integers(2**32, size=count, dtype=np.uint32),
+        temperatures=choose(np.float32, 0, 0.3, 0.8, 1, 5),
+        top_ks=choose(np.int32, 0, 0, 1, 5, 50, 10**6),
+        top_ps=choose(np.float32, 1, 0.95, 0.5, 0.01),
+        min_ps=choose(np.float32, 0, 0, 0.05, 1),
+    )
+
+
+def random_edits(count, vocab_size, random):
+    rows, token_ids = np.nonzero(
+        random.random((count, vocab_size)) < random.random((count, 1)) - 0.5
+    )
+    biases = random.choice([0, 2, -np.inf], len(rows))
+    penalties, offsets = random.choice([1, 1.5], len(rows)), random.normal(size=len(rows))
+    return LogitEdits(
+        *(column.astype(np.int32) for column in (rows, token_ids)),
+        *(column.astype(np.float32) for column in (biases, penalties, offsets)),
+    )
 
 
 @pytest.mark.parametrize("vocab_size", [7, 1001, 5000])

@@ -1,4 +1,4 @@
-"""Runs a few operations on given rows, on a device or on the portable one."""
+"""Runs a few operations on given rows, on the cpu device or on the portable one."""
 
 from dataclasses import replace
 
@@ -6,17 +6,8 @@ import numpy as np
 import torch
 
 from gaudi_serve.kernels.cpu.device import CpuDevice
-from gaudi_serve.kernels.interface import (
-    NO_ADAPTER,
-    AttentionSpec,
-    Batch,
-    DeviceOptions,
-    NormWeights,
-    Rotary,
-    Shape,
-)
+from gaudi_serve.kernels.interface import NO_ADAPTER, Batch, DeviceOptions, Shape
 from gaudi_serve.kernels.portable.device import PortableDevice
-from gaudi_serve.kernels.sampling import LogitEdits, SampleRows
 
 OPTIONS = DeviceOptions(torch.float32, torch.float32, 16, 1024, 40, 700, "")
 
@@ -64,70 +55,21 @@ class Rig:
         hidden = self.run(batch)
         self.device.fetch([])
         if isinstance(self.device, PortableDevice):
-            return hidden.states[batch.output_tokens.tolist()].float().cpu()
+            return hidden.states[batch.output_tokens.tolist()].float()
         values = torch.from_numpy(
             hidden.states.data[hidden.outputs.argsort(), : hidden.states.width]
         )
         return values.view(torch.bfloat16).float() if values.dtype == torch.uint16 else values
 
 
-def both_rigs(options, table, build, device_type=CpuDevice):
-    """That device, and the portable one in float32."""
+def both_rigs(options, table, build):
+    """The cpu device, and the portable one in float32."""
     narrow_cache = options.cache_dtype == torch.float8_e4m3fn
     cache_dtype = options.cache_dtype if narrow_cache else torch.float32
     exact = replace(options, dtype=torch.float32, cache_dtype=cache_dtype)
-    return Rig(device_type, options, table, build), Rig(PortableDevice, exact, table, build)
+    return Rig(CpuDevice, options, table, build), Rig(PortableDevice, exact, table, build)
 
 
 def assert_close(actual, expected, dtype, slack=1):
     tolerance = slack * (1e-2 if dtype == torch.bfloat16 else 1e-5)
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * expected.abs().max())
-
-
-def spec_of(heads=4, kv_heads=2, size=32, pairs=None, normed=False, **extras):
-    angles = torch.randn(1024, size // 2 if pairs is None else pairs)
-    rotary = Rotary(angles.cos(), angles.sin()) if angles.numel() else None
-    norms = [NormWeights(randn(size), 1e-5) if normed else None for _ in range(2)]
-    return AttentionSpec(heads, kv_heads, size, size**-0.5, rotary, *norms, **extras)
-
-
-def builder(spec, num_blocks):
-    def build(kernels):
-        attention = kernels.attention(spec)
-        attention.allocate(num_blocks)
-        return attention
-
-    return build
-
-
-def in_chunks(rig, token_ids, sizes, blocks, start=0):
-    results = []
-    for size in sizes:
-        results.append(rig(batch_of([(token_ids[start : start + size], start)], [blocks])))
-        start += size
-    return torch.cat(results)
-
-
-def random_rows(count, random):
-    def choose(dtype, *values):
-        return random.choice(values, count).astype(dtype)
-
-    return SampleRows(
-        keys=random.integers(2**32, size=count, dtype=np.uint32),
-        temperatures=choose(np.float32, 0, 0.3, 0.8, 1, 5),
-        top_ks=choose(np.int32, 0, 0, 1, 5, 50, 10**6),
-        top_ps=choose(np.float32, 1, 0.95, 0.5, 0.01),
-        min_ps=choose(np.float32, 0, 0, 0.05, 1),
-    )
-
-
-def random_edits(count, vocab_size, random):
-    rows, token_ids = np.nonzero(
-        random.random((count, vocab_size)) < random.random((count, 1)) - 0.5
-    )
-    biases = random.choice([0, 2, -np.inf], len(rows))
-    penalties, offsets = random.choice([1, 1.5], len(rows)), random.normal(size=len(rows))
-    return LogitEdits(
-        *(column.astype(np.int32) for column in (rows, token_ids)),
-        *(column.astype(np.float32) for column in (biases, penalties, offsets)),
-    )
