@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import (
+    constants,
     errors,
     get_hf_file_metadata,
     hf_hub_download,
@@ -18,6 +19,11 @@ from tqdm import tqdm
 from gaudi_serve.errors import StartupError
 
 OnBytes = Callable[[int, int], None]  # how many have arrived, out of how many
+
+# A huge timeout means "never", but the Hub's HTTP client fails on one past epoll's 24 days.
+_LONGEST_TIMEOUT_S = 24 * 86400
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT_S)
+constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT_S)
 
 
 class HubUnreachableError(StartupError):
@@ -61,7 +67,7 @@ def record_absence(snapshot: Path, name: str) -> None:
 def _ask(url: str, repo: str, name: str) -> None:
     """Try once, where a download would retry a dead network for half a minute."""
     try:
-        get_hf_file_metadata(url)
+        get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:
         if _status(error) in (401, 403, 404):
             raise

@@ -1,9 +1,13 @@
 """The real huggingface_hub client, against a small Hub on loopback."""
 
 import hashlib
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -141,3 +145,14 @@ def test_offline_with_a_cache_that_another_tool_filled(hub, tmp_path, monkeypatc
     for revision in (None, "v2"):
         with pytest.raises(StartupError, match="is not cached, and the Hub cannot be reached"):
             start(revision=revision)
+
+
+def test_timeouts_of_years_are_no_error(hub, folder, tmp_path):
+    variables = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    variables |= dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "1000000000")
+    call = f"fetch({REPO!r}, None, 'config.json', None)"
+    code = f"from gaudi_serve.models.hub import fetch; print({call})"
+    path = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | variables, text=True
+    )
+    assert Path(path.strip()).read_text() == (folder / "config.json").read_text()
