@@ -148,7 +148,8 @@ def test_offline_with_a_cache_that_another_tool_filled(hub, tmp_path, monkeypatc
 
 
 def test_timeouts_of_years_are_no_error(hub, folder, tmp_path):
-    variables = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    variables = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_OFFLINE": "0"}
+    variables |= dict.fromkeys(["HF_HOME", "HF_HUB_CACHE"], str(tmp_path))
     variables |= dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "1000000000")
     call = f"fetch({REPO!r}, None, 'config.json', None)"
     code = f"from gaudi_serve.models.hub import fetch; print({call})"
